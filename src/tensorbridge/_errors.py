@@ -1,0 +1,56 @@
+"""Errors and warnings. Each error also derives from the builtin that callers already catch."""
+
+
+class BridgeError(Exception):
+    """Base class of every error that tensorbridge raises."""
+
+
+class CopyRequiredError(BridgeError, ValueError, BufferError):
+    """``copy=False`` was given, and the memory cannot be shared."""
+
+
+class UnsupportedArrayError(BridgeError, TypeError):
+    """The object has no dense numeric memory, or cannot be used in the way asked."""
+
+
+class UnsupportedDtypeError(BridgeError, TypeError):
+    """The dtype is unknown, or the target cannot hold it."""
+
+
+class LossyConversionError(BridgeError, ValueError):
+    """A value would not survive the conversion."""
+
+
+class DeviceError(BridgeError, ValueError):
+    """The device is unknown, absent, or out of the target's reach."""
+
+
+class BackendUnavailableError(BridgeError, ImportError):
+    """A framework, plug-in or optional dependency cannot be imported."""
+
+
+class HostSyncError(BridgeError, RuntimeError):
+    """A call would make the host wait, under ``sync="raise"``."""
+
+
+class InvalidArgumentError(BridgeError, ValueError, TypeError):
+    """An unknown target or option, or arguments that do not go together."""
+
+
+class GradientError(BridgeError, RuntimeError):
+    """A gradient would be cut, or the derivative asked for is not supported."""
+
+
+class HostSyncWarning(UserWarning):
+    """A call made the host wait for unfinished work or for a device."""
+
+
+class LossyConversionWarning(UserWarning):
+    """Floating-point values were rounded because the target cannot hold their dtype."""
+
+
+def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    """Refuse a value that is not one of `allowed`. Types must match too, so 1 is not True."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in allowed):
+        choices = ", ".join(map(repr, allowed))
+        raise InvalidArgumentError(f"{name}={value!r} is not allowed. Pass one of: {choices}.")

@@ -1,0 +1,145 @@
+/* Turning a view into the target's array, by sharing it or by copying it first. */
+#include "accelerator.h"
+
+#define RELEASE_GIL_FROM (1 << 16)
+#define BYTES_PER_THREAD (1 << 21) /* read plus written; starting a thread costs about as much as a fifth of it */
+
+#if PY_VERSION_HEX < 0x030d0000
+#define Py_IsFinalizing _Py_IsFinalizing
+#endif
+
+typedef struct {
+    union { dl_legacy legacy; dl_versioned versioned; };
+    PyObject *owner;
+    int64_t shape[VIEW_AXES], strides[VIEW_AXES];
+} export;
+
+/* Called from any thread. At shutdown the owner is leaked, because taking the GIL would end the thread. */
+static void release(export *exported) {
+    if (Py_IsInitialized() && !Py_IsFinalizing()) {
+        PyGILState_STATE state = PyGILState_Ensure();
+        Py_DECREF(exported->owner);
+        PyGILState_Release(state);
+    }
+    free(exported);
+}
+
+static void release_legacy(dl_legacy *managed) { release((export *)managed); }
+static void release_versioned(dl_versioned *managed) { release((export *)managed); }
+
+static void drop_capsule(PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor")) release(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+static export *export_view(const view *v, int type_code, bool versioned) {
+    export *exported = malloc(sizeof *exported);
+    if (!exported) return (export *)PyErr_NoMemory();
+    int shift = __builtin_ctz((unsigned)v->itemsize);
+    for (int64_t d = v->ndim - 1, dense = 1; d >= 0; dense *= v->shape[d--]) {
+        exported->shape[d] = v->shape[d];
+        exported->strides[d] = v->shape[d] == 1 ? dense : v->strides[d] >> shift;
+    }
+    dl_tensor tensor = {v->data, DL_CPU, 0, v->ndim, (uint8_t)type_code, (uint8_t)(v->itemsize * 8), 1,
+                        exported->shape, exported->strides, 0};
+    if (versioned) exported->versioned = (dl_versioned){1, 1, NULL, release_versioned, 0, tensor};
+    else exported->legacy = (dl_legacy){tensor, NULL, release_legacy};
+    exported->owner = Py_NewRef(v->owner);
+    return exported;
+}
+
+PyObject *import_by_exchange(const dl_exchange *table, const view *v, int type_code) {
+    export *exported = table ? export_view(v, type_code, true) : NULL;
+    void *result = NULL;
+    /* The importer owns the tensor from here, whether or not it succeeds. */
+    return exported && table->import_managed(&exported->versioned, &result) == 0 ? result : NULL;
+}
+
+static PyObject *import_by_capsule(PyObject *adopter, const view *v, int type_code) {
+    export *exported = export_view(v, type_code, false);
+    if (!exported) return NULL;
+    PyObject *arguments[] = {PyCapsule_New(exported, "dltensor", drop_capsule), FIELD(adopter, ADOPTER_ARGUMENT)};
+    if (!arguments[0]) {
+        release(exported);
+        return NULL;
+    }
+    PyObject *result = PyObject_Vectorcall(FIELD(adopter, ADOPTER_ENTRY), arguments, 2, NULL);
+    Py_DECREF(arguments[0]);
+    return result;
+}
+
+static PyObject *as_array(view *v, bool read_only) {
+    if (v->owner_matches) {
+        if (read_only) PyArray_CLEARFLAGS((PyArrayObject *)v->owner, NPY_ARRAY_WRITEABLE);
+        return Py_NewRef(v->owner);
+    }
+    Py_INCREF(v->descr);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, v->descr, v->ndim, v->shape, v->strides, v->data,
+                                           v->writable && !read_only ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(v->owner)) < 0) Py_CLEAR(array);
+    return array;
+}
+
+PyObject *adopt_view(PyObject *adopter, view *v, int type_code, bool read_only) {
+    long kind = NUMBER(adopter, ADOPTER_KIND);
+    if (kind == ADOPT_EXCHANGE) return import_by_exchange(exchange_table(FIELD(adopter, ADOPTER_ENTRY)), v, type_code);
+    if (kind == ADOPT_CAPSULE) return import_by_capsule(adopter, v, type_code);
+    PyObject *array = as_array(v, read_only);
+    if (array && kind == ADOPT_CALL) Py_SETREF(array, PyObject_CallOneArg(FIELD(adopter, ADOPTER_CALL), array));
+    return array;
+}
+
+/* Completes `job` from `kernel`, and runs it. job->threads is a request, or 0 to choose by size. */
+bool run_job(tb_job *job, PyObject *kernel) {
+    intptr_t work = job->src_size + job->dst_size;
+    for (int d = 0; d < job->ndim; d++) work *= job->shape[d];
+    job->swap = (int)NUMBER(kernel, 0), job->cast = (int)NUMBER(kernel, 1), job->lanes = (int)NUMBER(kernel, 2);
+    if (!job->threads) {
+        int limit = work < 2 * BYTES_PER_THREAD ? 1 : tb_thread_limit();
+        job->threads = (int)TB_MAX(1, TB_MIN(limit, work / BYTES_PER_THREAD));
+    }
+    if (work < RELEASE_GIL_FROM) return tb_copy(job);
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = tb_copy(job);
+    Py_END_ALLOW_THREADS
+    return done;
+}
+
+bool copy_view(PyObject *route, const view *from, view *to) {
+    long order = NUMBER(route, ROUTE_ORDER), alignment = NUMBER(route, ROUTE_ALIGNMENT);
+    PyObject *kernel = FIELD(route, ROUTE_KERNEL);
+    bool unchanged = NUMBER(kernel, 0) == 0 && NUMBER(kernel, 1) < 0;
+    int axes[VIEW_AXES];
+    if (order == 'K') memory_order(from, axes);
+    else for (int d = 0; d < from->ndim; d++) axes[d] = order == 'F' ? d : from->ndim - 1 - d;
+
+    to->descr = (PyArray_Descr *)FIELD(route, ROUTE_DTYPE);
+    to->ndim = from->ndim, to->itemsize = PyDataType_ELSIZE(to->descr), to->writable = true, to->owner = NULL;
+    npy_intp bytes = to->itemsize, padded;
+    for (int i = 0; i < from->ndim; i++) {
+        int d = axes[i];
+        to->shape[d] = from->shape[d], to->strides[d] = bytes;
+        unchanged &= from->shape[d] == 1 || from->strides[d] == bytes;
+        if (__builtin_mul_overflow(bytes, from->shape[d], &bytes)) return false;
+    }
+    if (__builtin_add_overflow(bytes, alignment, &padded)) return false;
+    to->owner_matches = alignment == 1;
+    if (to->owner_matches) {
+        Py_INCREF(to->descr);
+        to->owner = PyArray_NewFromDescr(&PyArray_Type, to->descr, to->ndim, to->shape,
+                                         order == 'C' || to->ndim < 2 ? NULL : to->strides, NULL, 0, NULL);
+    } else {
+        to->owner = PyArray_SimpleNew(1, &padded, NPY_UINT8);
+    }
+    if (!to->owner) return false;
+    to->data = PyArray_BYTES((PyArrayObject *)to->owner);
+    to->data += -(uintptr_t)to->data & (alignment - 1);
+    if (unchanged && 2 * bytes < RELEASE_GIL_FROM) {
+        memcpy(to->data, from->data, bytes);
+        return true;
+    }
+    tb_job job = {.dst = to->data, .src = from->data, .ndim = from->ndim, .shape = from->shape,
+                  .dst_strides = to->strides, .src_strides = from->strides, .dst_size = (int)to->itemsize,
+                  .src_size = (int)from->itemsize, .simd = tb_has_simd()};
+    return run_job(&job, kernel);
+}

@@ -1,0 +1,75 @@
+/* The strided copy. Nothing declared here touches Python, so all of it runs without the GIL. */
+#ifndef TB_COPY_H
+#define TB_COPY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#define TB_X86 1
+#define TB_AVX2 __attribute__((target("avx2,f16c")))
+#endif
+#define TB_INLINE static inline __attribute__((always_inline))
+#define TB_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define TB_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define TB_MAX_AXES 64
+
+/* Converts `count` dense items. Returns true if one was out of range. */
+typedef bool (*tb_convert)(char *dst, const char *src, intptr_t count);
+
+typedef struct {
+    char *dst;
+    const char *src;
+    int ndim;
+    const intptr_t *shape, *dst_strides, *src_strides;
+    int dst_size, src_size; /* of one element */
+    int swap;               /* bytes to reverse at a time, or 0 */
+    int cast;               /* from tb_find_cast, or -1 */
+    int lanes;              /* casts per element: 2 for complex numbers */
+    bool simd;
+    int threads;
+} tb_job;
+
+/* False means that the destination is not filled: a value was out of range, or the layout is not handled. */
+bool tb_copy(const tb_job *job);
+
+/* convert.c */
+int tb_find_cast(const char *from, const char *to, bool checked);
+int tb_cast_count(void);
+tb_convert tb_cast(int index, bool simd);
+tb_convert tb_swap(int unit, bool simd);
+
+/* gather.c. A cell is what one step along a row reads: an element, or a few that are written together. */
+#define TB_CELL_PARTS 64
+#define TB_WINDOWS 256
+
+typedef struct {
+    intptr_t bytes;
+    int parts; /* pieces of `bytes / parts` bytes, each contiguous in the source */
+    intptr_t offsets[TB_CELL_PARTS];
+} tb_cell;
+
+/* `cells` cells make `vectors` 16-byte vectors, each blended from `depth` 16-byte windows of the source. */
+typedef struct {
+    int cells, vectors, depth;
+    intptr_t reach; /* the furthest byte read, from the first cell */
+    intptr_t offsets[TB_WINDOWS];
+    _Alignas(16) uint8_t masks[TB_WINDOWS][16];
+} tb_shuffle;
+
+bool tb_has_simd(void);
+bool tb_plan_shuffle(tb_shuffle *shuffle, const tb_cell *cell, intptr_t stride, intptr_t count);
+void tb_gather(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell);
+void tb_gather_shuffled(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell,
+                        const tb_shuffle *shuffle, const char *end);
+/* Writes `rows` dense rows of `count` items. In the source, rows are adjacent and items `stride` apart. */
+void tb_transpose(char *dst, intptr_t dst_stride, const char *src, intptr_t stride, intptr_t rows,
+                  intptr_t count, int size);
+
+/* threads.c */
+int tb_thread_limit(void);
+void tb_run_threads(void *(*work)(void *), void *argument, int threads);
+
+#endif

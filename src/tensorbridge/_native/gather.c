@@ -1,0 +1,202 @@
+/* The inner loops that collect strided bytes into dense rows. */
+#include <string.h>
+
+#include "copy.h"
+#ifdef TB_X86
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+TB_INLINE void move(char *dst, intptr_t step, const char *src, intptr_t stride, intptr_t count, size_t size) {
+#pragma GCC unroll 4
+    for (intptr_t i = 0; i < count; i++) memcpy(dst + i * step, src + i * stride, size);
+}
+
+/* Any size between `half` and twice that, as two overlapping moves. */
+TB_INLINE void move_halves(char *dst, intptr_t step, const char *src, intptr_t stride, intptr_t count,
+                           size_t size, size_t half) {
+    for (intptr_t i = 0; i < count; i++) {
+        memcpy(dst + i * step, src + i * stride, half);
+        memcpy(dst + i * step + size - half, src + i * stride + size - half, half);
+    }
+}
+
+void tb_gather(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell) {
+    intptr_t step = cell->bytes, size = cell->parts == 1 ? step : step / cell->parts;
+    for (int part = 0; part < cell->parts; part++, dst += size) {
+        const char *from = src + cell->offsets[part];
+        if (size == 1) move(dst, step, from, stride, count, 1);
+        else if (size == 2) move(dst, step, from, stride, count, 2);
+        else if (size == 4) move(dst, step, from, stride, count, 4);
+        else if (size == 8) move(dst, step, from, stride, count, 8);
+        else if (size == 16) move(dst, step, from, stride, count, 16);
+        else if (size < 4) move_halves(dst, step, from, stride, count, size, 2);
+        else if (size < 8) move_halves(dst, step, from, stride, count, size, 4);
+        else if (size < 16) move_halves(dst, step, from, stride, count, size, 8);
+        else if (size <= 32) move_halves(dst, step, from, stride, count, size, 16);
+        else if (size <= 64) move_halves(dst, step, from, stride, count, size, 32);
+        else move(dst, step, from, stride, count, size);
+    }
+}
+
+/* Covers 16 source offsets with as few 16-byte windows as possible. */
+static int cover(const intptr_t sources[16], intptr_t *offsets, uint8_t (*masks)[16]) {
+    int windows = 0;
+    for (unsigned left = 0xffff; left; windows++) {
+        intptr_t start = INTPTR_MAX;
+        for (int byte = 0; byte < 16; byte++)
+            if (left >> byte & 1) start = TB_MIN(start, sources[byte]);
+        offsets[windows] = start;
+        for (int byte = 0; byte < 16; byte++) {
+            bool inside = (left >> byte & 1) && sources[byte] - start < 16;
+            masks[windows][byte] = inside ? (uint8_t)(sources[byte] - start) : 0x80;
+            left &= ~((unsigned)inside << byte);
+        }
+    }
+    return windows;
+}
+
+/* Any repeating pattern of small moves becomes byte shuffles: flips, steps, interleaving and its inverse. */
+bool tb_plan_shuffle(tb_shuffle *shuffle, const tb_cell *cell, intptr_t stride, intptr_t count) {
+    intptr_t size = cell->bytes / cell->parts, cells = 1;
+    if (size >= 16) return false;
+    while (cells * cell->bytes % 16) cells *= 2;
+    while (cells * cell->bytes < 64 && cells * 2 <= count) cells *= 2;
+    int vectors = (int)(cells * cell->bytes / 16), depth = 0;
+    if (cells > count || vectors > TB_WINDOWS) return false;
+
+    int room = TB_MIN(16, TB_WINDOWS / vectors), found[TB_WINDOWS];
+    intptr_t base = 0, part = 0, within = 0;
+    for (int vector = 0; vector < vectors; vector++) {
+        intptr_t sources[16], offsets[16];
+        uint8_t masks[16][16];
+        for (int byte = 0; byte < 16; byte++) {
+            sources[byte] = base + cell->offsets[part] + within;
+            if (++within < size) continue;
+            within = 0;
+            if (++part == cell->parts) part = 0, base += stride;
+        }
+        int windows = found[vector] = cover(sources, offsets, masks);
+        /* A window costs about as much as moving one part. */
+        if (windows > room || windows * size > ((size & (size - 1)) ? 24 : 12)) return false;
+        depth = TB_MAX(depth, windows);
+        memcpy(&shuffle->offsets[vector * room], offsets, windows * sizeof *offsets);
+        memcpy(shuffle->masks[vector * room], masks, windows * 16);
+    }
+    shuffle->reach = INTPTR_MIN;
+    for (int vector = 0; vector < vectors; vector++)
+        for (int window = 0; window < depth; window++) {
+            int to = vector * depth + window, from = vector * room + window;
+            bool used = window < found[vector];
+            shuffle->offsets[to] = shuffle->offsets[used ? from : to - 1];
+            if (used) memmove(shuffle->masks[to], shuffle->masks[from], 16);
+            else memset(shuffle->masks[to], 0x80, 16);
+            shuffle->reach = TB_MAX(shuffle->reach, shuffle->offsets[to] + 16);
+        }
+    shuffle->cells = (int)cells, shuffle->vectors = vectors, shuffle->depth = depth;
+    return true;
+}
+
+#ifdef TB_X86
+
+bool tb_has_simd(void) {
+    static int known = -1;
+    unsigned a, b, c, d;
+    if (known < 0) known = __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    return known;
+}
+
+#define LOAD(address) _mm_loadu_si128((const __m128i *)(address))
+#define LOAD_PAIR(low, high) _mm256_inserti128_si256(_mm256_castsi128_si256(LOAD(low)), LOAD(high), 1)
+
+/* Two periods at a time, one in each half of the registers. */
+TB_AVX2 TB_INLINE void shuffle_row(char *dst, const char *src, intptr_t count, intptr_t stride,
+                                   const tb_cell *cell, const tb_shuffle *shuffle, const char *end, int depth) {
+    const intptr_t cells = shuffle->cells, bytes = cell->bytes, reach = shuffle->reach, last = count - cells;
+    const int vectors = shuffle->vectors;
+    for (intptr_t i = 0; i < count; i += 2 * cells) {
+        intptr_t first = TB_MIN(i, last), second = TB_MIN(i + cells, last); /* the tail overlaps */
+        const char *low = src + first * stride, *high = src + second * stride;
+        if (end - TB_MAX(low, high) < reach) { /* a window would pass the array's last byte */
+            tb_gather(dst + i * bytes, src + i * stride, TB_MIN(2 * cells, count - i), stride, cell);
+            continue;
+        }
+        for (int vector = 0; vector < vectors; vector++) {
+            __m256i blend = _mm256_setzero_si256();
+#pragma GCC unroll 4
+            for (int window = 0; window < depth; window++) {
+                intptr_t offset = shuffle->offsets[vector * depth + window];
+                __m256i mask = _mm256_broadcastsi128_si256(LOAD(shuffle->masks[vector * depth + window]));
+                blend |= _mm256_shuffle_epi8(LOAD_PAIR(low + offset, high + offset), mask);
+            }
+            _mm_storeu_si128((__m128i *)(dst + first * bytes + vector * 16), _mm256_castsi256_si128(blend));
+            _mm_storeu_si128((__m128i *)(dst + second * bytes + vector * 16), _mm256_extracti128_si256(blend, 1));
+        }
+    }
+}
+
+TB_AVX2 void tb_gather_shuffled(char *dst, const char *src, intptr_t count, intptr_t stride,
+                                const tb_cell *cell, const tb_shuffle *shuffle, const char *end) {
+    if (count < shuffle->cells) tb_gather(dst, src, count, stride, cell);
+    else if (shuffle->depth == 1) shuffle_row(dst, src, count, stride, cell, shuffle, end, 1);
+    else if (shuffle->depth == 2) shuffle_row(dst, src, count, stride, cell, shuffle, end, 2);
+    else if (shuffle->depth == 3) shuffle_row(dst, src, count, stride, cell, shuffle, end, 3);
+    else if (shuffle->depth == 4) shuffle_row(dst, src, count, stride, cell, shuffle, end, 4);
+    else shuffle_row(dst, src, count, stride, cell, shuffle, end, shuffle->depth);
+}
+
+#define INTERLEAVE(half, a, b, size)                                                           \
+    (size == 1 ? _mm256_unpack##half##_epi8(a, b) : size == 2 ? _mm256_unpack##half##_epi16(a, b) \
+     : size == 4 ? _mm256_unpack##half##_epi32(a, b) : _mm256_unpack##half##_epi64(a, b))
+
+/* Two squares of 16 bytes a side at a time. Interleaving the halves of a square log2(side) times transposes it. */
+TB_AVX2 TB_INLINE void transpose(char *dst, intptr_t dst_stride, const char *src, intptr_t stride,
+                                 intptr_t rows, intptr_t count, const int size) {
+    const int side = 16 / size;
+    for (intptr_t i = 0; i < count; i += 2 * side) {
+        intptr_t first = TB_MIN(i, count - side), second = TB_MIN(i + side, count - side); /* edges overlap */
+        for (intptr_t j = 0; j < rows; j += side) {
+            intptr_t row = TB_MIN(j, rows - side);
+            const char *low = src + first * stride + row * size, *high = src + second * stride + row * size;
+            __m256i now[16], next[16];
+#pragma GCC unroll 16
+            for (int k = 0; k < side; k++) now[k] = LOAD_PAIR(low + k * stride, high + k * stride);
+#pragma GCC unroll 4
+            for (int round = 1; round < side; round *= 2) {
+#pragma GCC unroll 8
+                for (int k = 0; k < side / 2; k++) {
+                    next[2 * k] = INTERLEAVE(lo, now[k], now[k + side / 2], size);
+                    next[2 * k + 1] = INTERLEAVE(hi, now[k], now[k + side / 2], size);
+                }
+#pragma GCC unroll 16
+                for (int k = 0; k < side; k++) now[k] = next[k];
+            }
+            char *to = dst + row * dst_stride + first * size;
+            if (second == first + side) {
+#pragma GCC unroll 16
+                for (int k = 0; k < side; k++) _mm256_storeu_si256((__m256i *)(to + k * dst_stride), now[k]);
+                continue;
+            }
+#pragma GCC unroll 16
+            for (int k = 0; k < side; k++) {
+                char *line = to + k * dst_stride;
+                _mm_storeu_si128((__m128i *)line, _mm256_castsi256_si128(now[k]));
+                _mm_storeu_si128((__m128i *)(line + (second - first) * size), _mm256_extracti128_si256(now[k], 1));
+            }
+        }
+    }
+}
+
+TB_AVX2 void tb_transpose(char *dst, intptr_t dst_stride, const char *src, intptr_t stride, intptr_t rows,
+                          intptr_t count, int size) {
+    if (size == 1) transpose(dst, dst_stride, src, stride, rows, count, 1);
+    else if (size == 2) transpose(dst, dst_stride, src, stride, rows, count, 2);
+    else if (size == 4) transpose(dst, dst_stride, src, stride, rows, count, 4);
+    else transpose(dst, dst_stride, src, stride, rows, count, 8);
+}
+
+#else /* The planner chooses neither of these loops without SIMD. */
+
+bool tb_has_simd(void) { return false; }
+
+#endif

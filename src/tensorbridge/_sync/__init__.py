@@ -1,0 +1,1 @@
+"""Host synchronization: the policy, waiting, fetching, watching and the report."""

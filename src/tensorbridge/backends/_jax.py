@@ -1,0 +1,419 @@
+"""JAX."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _dlpack, _dtypes, _layout, _memory
+from .._devices import CPU, Device
+from .._dtypes import DType, NDArray
+from .._errors import UnsupportedArrayError, UnsupportedDtypeError
+from ._hooks import Adopter, Autodiff, Blocker, Guard, Reader, TreeNode
+from ._protocol import ArrayInfo, Backend, Capabilities, refusal
+
+_NARROWING = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_UNCOMMITTED = "uncommitted"
+
+
+def _setting(name: str) -> Callable[[], Any]:
+    """A fast reader of one of JAX's thread-local settings."""
+    state = getattr(jax, name, None)
+    if hasattr(state, "value"):
+        return functools.partial(getattr, state, "value")
+    return functools.partial(getattr, jax.config, f"jax_{name}")
+
+
+_x64 = _setting("enable_x64")
+_default_device = _setting("default_device")
+
+
+@functools.cache
+def _devices(kind: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=kind)
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def _neutral(device: Any) -> Device:
+    kind = device.platform
+    if kind == "gpu":
+        kind = "cuda" if "cuda" in device.client.platform_version else "rocm"
+    local = _devices(kind)
+    return Device(kind, local.index(device) if device in local else device.id)
+
+
+def _placement(sharding: Any) -> Device:
+    devices = sharding.device_set
+    first = _neutral(min(devices, key=lambda device: device.id))
+    return first if len(devices) == 1 else Device(first.kind, first.number, len(devices), sharding)
+
+
+def _jax_device(device: Device) -> Any:
+    if device.spread > 1:
+        return device.detail
+    if device.number is None and (default := _default_device()) in _devices(device.kind):
+        return default
+    return _devices(device.kind)[device.number or 0]
+
+
+def _is_committed(x: Any) -> bool:
+    return bool(x.committed if hasattr(x, "committed") else x._committed)
+
+
+def _put_publicly(view: NDArray, device: Any, committed: bool) -> Any:
+    # Under a trace, device_put would otherwise give a tracer.
+    with jax.ensure_compile_time_eval():
+        if committed:
+            return jax.device_put(view, device)
+        with jax.default_device(device):
+            return jax.device_put(view)
+
+
+@functools.lru_cache(maxsize=4096)
+def _aval(shape: tuple[int, ...], dtype: DType) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
+
+
+@functools.cache
+def _private_put() -> Callable[..., Any] | None:
+    """The call at the bottom of device_put, if a trial through it gives the right array."""
+    try:
+        from jax._src.lib import xla_client
+
+        put = xla_client.batched_device_put
+        sample = _memory.empty((2, 3), "int32")
+        sample[...] = np.arange(6).reshape(2, 3)
+        device = _devices("cpu")[0]
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        with jax.transfer_guard("allow"):
+            x = put(_aval(sample.shape, sample.dtype), sharding, [sample], [device], False)
+            shared = x.unsafe_buffer_pointer() == _memory.address_of(sample)
+            return put if shared and not _is_committed(x) and np.array_equal(x, sample) else None
+    except Exception:
+        return None
+
+
+@functools.cache
+def _putter(device: Any, committed: bool) -> Callable[[NDArray], Any]:
+    """Adopts row-major memory. Unlike a DLPack import, it is safe to exit while JAX computes on it."""
+    put = _private_put()
+    if put is None:
+        return functools.partial(_put_publicly, device=device, committed=committed)
+    sharding, devices = jax.sharding.SingleDeviceSharding(device), [device]
+
+    def adopt(view: NDArray) -> Any:
+        try:
+            return put(_aval(view.shape, view.dtype), sharding, [view], devices, committed)
+        except Exception:  # a transfer guard, say, which exempts only the public call
+            return _put_publicly(view, device, committed)
+
+    return adopt
+
+
+def _host_putter(device: Device) -> Callable[[NDArray], Any]:
+    return _putter(_jax_device(device), device.number is not None and device.detail != _UNCOMMITTED)
+
+
+def _import_capsule(capsule: object) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.dlpack.from_dlpack(_dlpack.Exported(capsule))
+
+
+def _adopt_permuted(view: NDArray, device: Device) -> Any:
+    """Only DLPack carries a layout. The capsule comes from JAX itself, so its deleter is safe at exit."""
+    axes = _layout.memory_order(view.shape, view.strides)
+    capsule = _host_putter(device)(view.transpose(axes)).__dlpack__()
+    _dlpack.set_layout(capsule, view.shape, _layout.dense_strides(view.shape, 1, axes))
+    return _import_capsule(capsule)
+
+
+@functools.cache
+def _adopts_permuted() -> bool:
+    """Older versions accept a Fortran-ordered import, and fail in the first operation on it."""
+    if not hasattr(jax.Array, "format") and not hasattr(_concrete_type(), "format"):
+        return False
+    sample = _memory.empty((2, 3), "int32")
+    sample[...] = np.arange(6).reshape(2, 3)
+    try:
+        x = _adopt_permuted(sample.T, CPU)
+        return x.unsafe_buffer_pointer() == _memory.address_of(sample) and _strides(x) == sample.T.strides
+    except Exception:
+        return False
+
+
+@functools.cache
+def _capabilities(x64: bool) -> Capabilities:
+    held = {name for name in _dtypes.NUMERIC if hasattr(jnp, name) or name == "bool"}
+    return Capabilities(
+        "jax",
+        access="immutable",
+        dtypes=frozenset(held if x64 else held - set(_NARROWING)),
+        layout="dense" if _adopts_permuted() else "c",
+        alignment=_memory.ALIGNMENT,
+        narrowing=MappingProxyType({} if x64 else _NARROWING),
+        narrowing_remedy='Call jax.config.update("jax_enable_x64", True)',
+        dlpack_devices=frozenset({"cuda"}),
+        orders_streams=True,
+    )
+
+
+def _concrete_type() -> type:
+    """Found without making an array where possible, because that starts JAX's runtime."""
+    try:
+        from jax._src.array import ArrayImpl
+
+        return ArrayImpl
+    except ImportError:
+        return type(_put_publicly(np.zeros(()), _devices("cpu")[0], False))
+
+
+def _strides(x: Any) -> tuple[int, ...]:
+    axes = None
+    if x.ndim > 1:
+        axes = getattr(getattr(getattr(x, "format", None), "layout", None), "major_to_minor", None)
+    return _layout.dense_strides(x.shape, x.dtype.itemsize, axes)
+
+
+def _buffer_view(x: Any) -> NDArray:
+    """Through the buffer protocol, which raises rather than copy, gather or transfer."""
+    return np.asarray(memoryview(x))
+
+
+def _is_plain_extended(x: Any) -> bool:
+    """bfloat16 and float8 have no buffer format, so the same facts are checked by hand."""
+    if _dtypes.name_of(x.dtype) not in _dtypes.EXTENDED:
+        return False
+    device = _placement(x.sharding)
+    row_major = _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize)
+    return device.is_host and device.spread == 1 and row_major
+
+
+def _is_dense_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+class JaxBackend(Backend):
+    name = "jax"
+
+    def owns(self, x: object) -> bool:
+        sparse = any(base.__name__ == "JAXSparse" for base in type(x).__mro__)
+        return sparse or isinstance(x, (jax.Array, jax.core.Tracer))
+
+    def capabilities(self) -> Capabilities:
+        return _capabilities(bool(_x64()))
+
+    def describe(self, x: Any) -> ArrayInfo:
+        ordinary = isinstance(x.dtype, np.dtype)
+        dtype = x.dtype if ordinary else np.dtype("V1")
+        known = functools.partial(ArrayInfo, self.name, tuple(x.shape), dtype, access="immutable")
+        if isinstance(x, jax.core.Tracer):
+            remedy = "Convert outside jit, grad and vmap, or call the code through @tensorbridge.accepts"
+            return known(refusal=refusal("a JAX tracer", remedy), traced=True)
+        if not isinstance(x, jax.Array):
+            return known(refusal=refusal("a sparse JAX array", "Call x.todense() first"))
+        if x.is_deleted():
+            raise UnsupportedArrayError(
+                "cannot convert this JAX array: it has been deleted, or donated to a jitted function. "
+                "Convert it before the donation, or use that function's result."
+            )
+        device = _placement(x.sharding)
+        if not ordinary:
+            problem = UnsupportedDtypeError(f"{x.dtype} has no NumPy dtype. Convert jax.random.key_data(x).")
+            return known(device=device, refusal=problem)
+        if not x.is_fully_addressable and not x.is_fully_replicated:
+            remedy = "Gather it with jax.experimental.multihost_utils.process_allgather"
+            return known(device=device, refusal=refusal("a JAX array held by other processes", remedy))
+        ready = x.is_ready()
+        if device.spread > 1:
+            return known(device=device, ready=ready, obstacle=f"it is spread over {device}")
+        if _dtypes.name_of(dtype) not in _dtypes.NUMERIC:
+            return known(device=device, ready=ready, obstacle=f"JAX packs {dtype} values")
+        try:
+            address = x.unsafe_buffer_pointer() if ready and device.kind in ("cpu", "cuda") else None
+        except RuntimeError:  # the computation failed, which `wait` will report
+            address, ready = None, False
+        return known(strides=_strides(x), address=address, device=device, ready=ready)
+
+    def export(self, x: Any) -> NDArray:
+        ordinary = x.ndim < 2 or not x.size or _dtypes.name_of(x.dtype) not in _dtypes.NUMERIC
+        if ordinary or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize) or not self._on_host(x):
+            return np.asarray(x)
+        return _memory.read_only(_dlpack.to_view(x.__dlpack__()))
+
+    def adopt(self, view: NDArray, device: Device) -> Any:
+        if device.spread > 1:
+            return self.upload(view, device)
+        return _host_putter(device)(view) if view.flags.c_contiguous else _adopt_permuted(view, device)
+
+    def is_ready(self, x: Any) -> bool:
+        # is_ready() on a deleted array crashes the interpreter.
+        return not _is_dense_array(x) or x.is_deleted() or x.is_ready()
+
+    def wait(self, x: Any) -> None:
+        if _is_dense_array(x):
+            x.block_until_ready()
+
+    def device_of(self, x: Any) -> Device | None:
+        if not _is_dense_array(x):
+            return None
+        device = _placement(x.sharding)
+        return device if device.spread > 1 or _is_committed(x) else device._replace(detail=_UNCOMMITTED)
+
+    def parse_device(self, device: Any) -> Device | None:
+        if isinstance(device, jax.sharding.Sharding):
+            return _placement(device)
+        return _neutral(device) if isinstance(device, jax.Device) else None
+
+    def resolve_device(self, device: Device | None) -> Device:
+        if device is None:
+            return CPU
+        if device.spread == 1 and (device.number or 0) >= len(_devices(device.kind)):
+            local = dict.fromkeys([*_devices("cpu"), *jax.local_devices()])
+            raise self._no_such_device(device, [str(_neutral(each)) for each in local])
+        if device.number is None and not device.is_host:
+            return _neutral(_jax_device(device))
+        return device
+
+    def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
+        if x.dtype.kind == "c" and dtype.kind not in "cb":
+            x = x.real
+        moves = not isinstance(x, jax.core.Tracer) and not device.covers(_placement(x.sharding))
+        if not (moves and x.dtype == dtype):
+            x = jnp.array(x, dtype=dtype, copy=True)
+        return _put_copy(x, _jax_device(device)) if moves else x
+
+    def upload(self, view: NDArray, device: Device) -> Any:
+        with jax.ensure_compile_time_eval():
+            # JAX reads host memory after device_put returns.
+            return jax.device_put(view, _jax_device(device)).block_until_ready()
+
+    def consumer_stream(self, device: Device) -> int | None:
+        try:
+            return _jax_device(device).get_stream_for_external_ready_events()
+        except RuntimeError:
+            return None
+
+    def adopt_dlpack(self, capsule: object, device: Device) -> Any:
+        return _import_capsule(capsule)
+
+    def _on_host(self, x: Any) -> bool:
+        return not _is_dense_array(x) or _is_host_sharding(x.sharding)
+
+    def _pieces(self, x: Any, info: ArrayInfo) -> Iterator[tuple[Any, NDArray]]:
+        if info.device.spread == 1 or not x.is_fully_addressable:
+            yield ..., self.export(x)
+            return
+        for shard in x.addressable_shards:
+            if shard.replica_id == 0:
+                yield (*shard.index, ...), self.export(shard.data)
+
+    def _regions(self, x: Any) -> list[ArrayInfo]:
+        info = self.describe(x)
+        if info.refusal is not None or info.device.kind not in ("cpu", "cuda"):
+            return [info]
+        parts = [shard.data for shard in x.addressable_shards] if info.device.spread > 1 else [x]
+        return [self.describe(part)._replace(address=part.unsafe_buffer_pointer()) for part in parts]
+
+    def _fit(self, device: Device, shape: tuple[int, ...]) -> Device:
+        if device.spread == 1:
+            return device
+        sharding = device.detail
+        try:
+            sharding.shard_shape(shape)
+            if len(getattr(sharding, "spec", ())) <= len(shape):
+                return device
+        except (ValueError, IndexError, AssertionError):
+            pass
+        if hasattr(sharding, "mesh"):
+            return device._replace(detail=jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))
+        return Device(device.kind, device.number)
+
+    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
+        # Copies of our own survive a donation of the originals.
+        snapshots = _put_copy(list(arrays), None)
+        for snapshot in snapshots:
+            if not self._on_host(snapshot):
+                snapshot.copy_to_host_async()
+        return lambda: [np.array(snapshot) for snapshot in jax.block_until_ready(snapshots)]
+
+    def _readers(self, kind: type) -> tuple[Reader, ...]:
+        if kind is not _concrete_type():
+            return ()
+        finished = (*(self._identity_guards(kind) or ()), (inspect.getattr_static(kind, "is_ready"), True))
+        return (
+            Reader("buffer", _buffer_view, finished),
+            Reader("call", inspect.unwrap(kind.__array__), (*finished, (_is_plain_extended, True))),  # type: ignore[attr-defined]
+        )
+
+    def _caches_own_arrays(self, device: Device, route: str) -> bool:
+        return len(_devices("cpu")) == 1  # the guards do not tell one host device from another
+
+    def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
+        guards: tuple[Guard, ...] = ((_x64, _x64()), (_default_device, _default_device()))
+        call = _host_putter(device) if row_major else functools.partial(self.adopt, device=device)
+        return Adopter("call", call, guards=guards)
+
+    def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:
+        if not _is_dense_array(example):
+            return None
+        return ((lambda x: x.sharding, example.sharding), (_is_committed, _is_committed(example)))
+
+    def _identity_guards(self, kind: type) -> tuple[Guard, ...] | None:
+        if issubclass(kind, jax.core.Tracer):
+            return ()
+        return ((inspect.getattr_static(kind, "is_deleted"), False),) if kind is _concrete_type() else None
+
+    def _blockers(self) -> Sequence[Blocker]:
+        names = "item __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __str__ __format__"
+        kind = _concrete_type()
+        return [
+            *(Blocker(kind, name) for name in [*names.split(), "__reduce__", "__buffer__"]),
+            *(Blocker(kind, name, copies=True) for name in ("tolist", "tobytes")),
+        ]
+
+    def _tree_node(self, x: object) -> TreeNode | None:
+        if jax.tree_util.all_leaves([x]):
+            return None
+        top = iter([False])  # only the first node offered is opened, even if it contains itself
+        found, structure = jax.tree_util.tree_flatten_with_path(x, is_leaf=lambda _: next(top, True))
+        keys = [getattr(path[0], "name", getattr(path[0], "key", n)) for n, (path, _) in enumerate(found)]
+        return keys, [child for _, child in found], structure.unflatten
+
+    def _autodiff(self) -> Autodiff:
+        from . import _jax_autodiff
+
+        return _jax_autodiff
+
+    def _fast_routes(self) -> dict[str, str | None]:
+        failed = f"it failed its self-check on JAX {jax.__version__}"
+        return {
+            "direct import": None if _private_put() else failed,
+            "transposed import": None if _adopts_permuted() else failed,
+        }
+
+
+@functools.lru_cache(maxsize=256)
+def _is_host_sharding(sharding: Any) -> bool:
+    return _placement(sharding).is_host
+
+
+def _put_copy(tree: Any, where: Any) -> Any:
+    """Queue copies. device_put does so without the limit on computations in flight, which would block."""
+    if "may_alias" in _PUT_PARAMETERS:
+        return jax.device_put(tree, where, may_alias=False)
+    return jax.device_put(jax.tree_util.tree_map(jnp.copy, tree), where)
+
+
+_PUT_PARAMETERS = inspect.signature(jax.device_put).parameters
+
+BACKEND = JaxBackend()

@@ -1,0 +1,249 @@
+"""MXNet 1.9. It has no array protocols, so memory is reached through its C API."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+
+from .. import _dlpack, _dtypes, _memory
+from .._devices import CPU, Device
+from .._dtypes import DType, NDArray
+from .._errors import BridgeError, UnsupportedDtypeError
+from ._hooks import Blocker
+from ._protocol import ArrayInfo, Backend, Capabilities, refusal
+
+_LEGACY = "mxnet.nd"
+_DTYPES = frozenset({"bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"})
+_CAPABILITIES = Capabilities(
+    "mxnet",
+    access="queued",
+    dtypes=_DTYPES,
+    max_elements=None if mx.runtime.Features().is_enabled("INT64_TENSOR_SIZE") else 2**31 - 2,
+    dlpack_devices=frozenset({"cuda"}),
+)
+_MX_BOOL = (1, 1)  # MXNet predates DLPack's code for bool, and uses a one-bit unsigned integer
+
+
+def _context(device: Device) -> Any:
+    return mx.cpu() if device.is_host else mx.gpu(device.number or 0)
+
+
+def _address(x: Any) -> int:
+    """Only for a finished array: on any other it would race with the engine to allocate."""
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(x.handle, ctypes.byref(pointer)))
+    return pointer.value or 0
+
+
+def _numpy_style(x: Any) -> Any:
+    return x if isinstance(x, mx.np.ndarray) else x.as_np_ndarray()
+
+
+class _Probe:
+    """Asks the engine whether an array is finished.
+
+    An asynchronous operator runs inside the call that pushes it if its inputs are ready, and later if
+    not. Both callbacks are plain C functions, so the engine's threads never need the interpreter:
+    the operator does nothing, and its clean-up, time(), writes a non-zero value to our flag.
+    """
+
+    _ASYNC = ctypes.c_int(4)
+    _HOST = (ctypes.c_int32 * 2)(1, 0)
+
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        self._nothing, self._mark = libc.getpid, libc.time
+        # The engine will still write to these.
+        self._unwritten: collections.deque[ctypes.c_int64] = collections.deque()
+
+    def __call__(self, x: Any) -> bool:
+        flag = ctypes.c_int64()
+        inputs = (ctypes.c_void_p * 1)(x.handle)
+        callbacks = (self._nothing, ctypes.byref(flag), self._mark)
+        scheduling = (ctypes.byref(self._ASYNC), 0, b"tensorbridge")
+        check_call(_LIB.MXEnginePushSyncND(*callbacks, self._HOST, inputs, 1, None, 0, *scheduling))
+        if flag.value:
+            return True
+        self._unwritten.append(flag)
+        for _ in range(2):
+            oldest = self._unwritten.popleft() if self._unwritten else None
+            if oldest is not None and not oldest.value:
+                self._unwritten.append(oldest)
+        return False
+
+
+@functools.cache
+def _probe() -> _Probe | None:
+    try:
+        if not mx.__version__.startswith("1.9."):
+            return None
+        probe, sample = _Probe(), BACKEND.adopt(np.zeros(1, np.float32), CPU)
+        return probe if probe(sample) else None
+    except Exception:
+        return None
+
+
+class MXNetBackend(Backend):
+    name = "mxnet"
+
+    def owns(self, x: object) -> bool:
+        return isinstance(x, mx.nd.NDArray | mx.gluon.Parameter)
+
+    def capabilities(self) -> Capabilities:
+        return _CAPABILITIES
+
+    def describe(self, x: Any) -> ArrayInfo:
+        x = _data(x)
+        dtype = np.dtype(x.dtype)
+        problem: BridgeError | None = None
+        if x.stype != "default":
+            problem = refusal("a sparse MXNet array", 'Call x.tostype("default") first')
+        elif _dtypes.name_of(dtype) not in _DTYPES:
+            problem = UnsupportedDtypeError(f"MXNet's {dtype} is not supported. Cast it to float32 first.")
+        elif x.shape is None or -1 in x.shape:
+            problem = refusal("an MXNet array of unknown shape", "Compute it first")
+        return ArrayInfo(
+            self.name,
+            tuple(x.shape or ()),
+            dtype,
+            device=self.parse_device(x.ctx) or CPU,
+            access="queued",
+            ready=None,
+            refusal=problem,
+            traced=self._is_differentiated(x),
+        )
+
+    def export(self, x: Any) -> NDArray:
+        x = _data(x)
+        if not self._on_host(x):
+            return x.asnumpy()
+        x.wait_to_read()
+        return _memory.view_at(_address(x), x.shape, None, np.dtype(x.dtype), x)
+
+    def adopt(self, view: NDArray, device: Device) -> Any:
+        if not view.size:
+            return mx.np.empty(view.shape, view.dtype, ctx=mx.cpu())
+        view = _memory.for_import(view)
+        if view.dtype != bool:
+            return self.adopt_dlpack(view.__dlpack__(), device)
+        capsule = view.view(np.uint8).__dlpack__()
+        _dlpack.managed_tensor(capsule).tensor.code = _dlpack.type_code(view.dtype)[0]
+        return self.adopt_dlpack(capsule, device)
+
+    def is_ready(self, x: Any) -> bool | None:
+        probe = _probe()
+        return None if probe is None else probe(_data(x))
+
+    def wait(self, x: Any) -> None:
+        _data(x).wait_to_read()
+
+    def assign(self, x: Any, value: Any) -> None:
+        if value.size:
+            with mx.autograd.pause():
+                value.copyto(_numpy_style(_data(x)))
+            # The engine reads `value` later, and the borrower may still hold it.
+            self.wait(x)
+
+    def device_of(self, x: Any) -> Device | None:
+        x = _data(x)
+        device = self.parse_device(x.ctx) or CPU
+        return device if isinstance(x, mx.np.ndarray) else device._replace(detail=_LEGACY)
+
+    def parse_device(self, device: Any) -> Device | None:
+        if not isinstance(device, mx.Context):
+            return None
+        return Device("cuda", device.device_id) if device.device_type == "gpu" else CPU
+
+    def resolve_device(self, device: Device | None) -> Device:
+        if device is None or device.is_host:
+            return CPU if device is None or device.detail != _LEGACY else device
+        count = mx.context.num_gpus()
+        if device.kind != "cuda" or (device.number or 0) >= count or device.spread > 1:
+            raise self._no_such_device(device, ["cpu", *(f"cuda:{n}" for n in range(count))])
+        return device._replace(number=device.number or 0)
+
+    def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
+        x = _numpy_style(_data(x))
+        moved = x.as_in_ctx(_context(device))
+        return moved.astype(dtype, copy=moved is x)
+
+    def upload(self, view: NDArray, device: Device) -> Any:
+        return mx.np.array(view, dtype=view.dtype, ctx=_context(device))
+
+    def export_dlpack(self, x: Any, stream: int | None) -> object:
+        capsule = _data(x).to_dlpack_for_write()
+        tensor = _dlpack.managed_tensor(capsule).tensor
+        if (tensor.code, tensor.bits) == _MX_BOOL:
+            tensor.code, tensor.bits = _dlpack.type_code(np.dtype(bool))
+        return capsule
+
+    def adopt_dlpack(self, capsule: object, device: Device) -> Any:
+        managed = _dlpack.managed_tensor(capsule)
+        tensor = managed.tensor
+        if (tensor.code, tensor.bits) == _dlpack.type_code(np.dtype(bool)):
+            tensor.code, tensor.bits = _MX_BOOL
+        tensor.strides = None  # C order was checked, and MXNet objects to any stride on a unit axis
+        handle = ctypes.c_void_p()
+        check_call(_LIB.MXNDArrayFromDLPackEx(ctypes.byref(managed), False, ctypes.byref(handle)))
+        _dlpack.mark_used(capsule)
+        return mx.np.ndarray(handle=handle)
+
+    def _regions(self, x: Any) -> list[ArrayInfo]:
+        info = self.describe(x)
+        if info.refusal is not None:
+            return [info]
+        self.wait(x)
+        return [info._replace(address=_address(_data(x)))]
+
+    def _present(self, result: Any, device: Device) -> Any:
+        result = _data(result)
+        if result.stype != "default":
+            return result
+        return result.as_nd_ndarray() if device.detail == _LEGACY else _numpy_style(result)
+
+    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
+        # The engine runs each copy before any write that is queued later.
+        with mx.autograd.pause():
+            snapshots = [
+                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned()) for x in arrays
+            ]
+        return lambda: [snapshot.asnumpy() for snapshot in snapshots]
+
+    def _identity_guards(self, kind: type) -> tuple[()] | None:
+        return () if kind is mx.np.ndarray else None
+
+    def _blockers(self) -> Sequence[Blocker]:
+        names = "item asscalar __float__ __int__ __bool__ __repr__ __str__ __format__"
+        return [
+            Blocker(kind, name, copies=name in ("asnumpy", "tolist"))
+            for kind in (mx.nd.NDArray, mx.np.ndarray)
+            for name in [*names.split(), "asnumpy", "tolist"]
+            if name in vars(kind)
+        ]
+
+    def _is_differentiated(self, x: Any) -> bool:
+        if not mx.autograd.is_recording():
+            return False
+        try:
+            mx.autograd.get_symbol(_data(x))
+        except mx.MXNetError:
+            return False
+        return True
+
+    def _fast_routes(self) -> dict[str, str | None]:
+        reason = f"it failed its self-check on MXNet {mx.__version__}, so waits are timed instead"
+        return {"readiness probe": None if _probe() else reason}
+
+
+def _data(x: Any) -> Any:
+    return x.data() if isinstance(x, mx.gluon.Parameter) else x
+
+
+BACKEND = MXNetBackend()

@@ -1,0 +1,169 @@
+"""Finds the backend for a name or an array. A framework is imported only when it is asked for."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._errors import BackendUnavailableError, InvalidArgumentError
+from ._protocol import Backend
+
+BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "mxnet", "cupy")
+ENTRY_POINT_GROUP = "tensorbridge.backends"
+# Top-level packages in which each framework defines its classes.
+PACKAGES = {name: name for name in BUILT_IN} | {"jaxlib": "jax"}
+_MAX_TYPES = 1024
+
+_lock = threading.Lock()
+_loaded: dict[str, Backend] = {}
+_by_type: dict[type, Backend | None] = {}
+_reported_broken: set[str] = set()
+on_register: list[Callable[[], None]] = []
+
+
+def register_backend(backend: Backend) -> None:
+    """Make a framework a source and a target of every conversion, under ``backend.name``."""
+    name = getattr(backend, "name", None)
+    if not isinstance(backend, Backend) or not isinstance(name, str) or not name:
+        raise InvalidArgumentError(
+            f"cannot register {backend!r}. Pass an instance of a tensorbridge.Backend subclass with a `name`."
+        )
+    with _lock:
+        if name in BUILT_IN or _loaded.setdefault(name, backend) is not backend:
+            raise InvalidArgumentError(f"there is already a backend named {name!r}. Choose another name.")
+        _by_type.clear()
+    for forget in on_register:
+        forget()
+
+
+@functools.cache
+def entry_points() -> dict[str, Any]:
+    from importlib import metadata
+
+    found = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return {point.name: point for point in found if point.name not in BUILT_IN}
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *_loaded, *entry_points()]))
+
+
+def is_known(name: str) -> bool:
+    return name in BUILT_IN or name in _loaded or name in entry_points()
+
+
+def is_installed(name: str) -> bool:
+    """Whether the backend looks usable, without importing it."""
+    from importlib.util import find_spec
+
+    return name in _loaded or (find_spec(name) is not None if name in BUILT_IN else is_known(name))
+
+
+def get(name: str) -> Backend:
+    backend = _loaded.get(name)
+    if backend is None:
+        if not is_known(name):
+            raise InvalidArgumentError(
+                f"unknown backend {name!r}. Pass a module, an example array, or one of: {', '.join(names())}."
+            )
+        # No lock is held while importing, because the import may itself convert or register.
+        backend = _load_built_in(name) if name in BUILT_IN else _load_plug_in(name)
+        backend = _loaded.setdefault(name, backend)
+    return backend
+
+
+def _load_built_in(name: str) -> Backend:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"{name} cannot be imported ({type(error).__name__}: {error}). "
+            f'Install it with: pip install "tensorbridge[{name}]"',
+            name=name,
+        ) from error
+    return importlib.import_module(f"{__package__}._{name}").BACKEND
+
+
+def _load_plug_in(name: str) -> Backend:
+    point = entry_points()[name]
+    try:
+        loaded = point.load()
+        backend = loaded if isinstance(loaded, Backend) else loaded()
+        if not isinstance(backend, Backend) or backend.name != name:
+            raise TypeError(f"{point.value} is not a Backend named {name!r}")
+    except Exception as error:
+        package = point.dist.name if point.dist else point.module
+        raise BackendUnavailableError(
+            f"the plug-in {name!r} failed to load ({type(error).__name__}: {error}). "
+            f"Reinstall it with: pip install --force-reinstall {package}",
+            name=name,
+        ) from error
+    return backend
+
+
+def imported() -> Iterator[Backend]:
+    """Backends whose frameworks the program has already imported."""
+    for name in dict.fromkeys([*BUILT_IN, *_loaded]):
+        if name in _loaded or sys.modules.get(name) is not None:
+            yield get(name)
+
+
+def find(x: object) -> Backend | None:
+    """The backend that owns `x`, or None."""
+    kind = type(x)
+    try:
+        return _by_type[kind]
+    except KeyError:
+        backend = _search(x)
+    if len(_by_type) >= _MAX_TYPES:
+        _by_type.clear()
+    _by_type[kind] = backend
+    return backend
+
+
+def _search(x: object) -> Backend | None:
+    packages = dict.fromkeys(str(base.__module__).partition(".")[0] for base in type(x).__mro__)
+    del packages["builtins"]
+    plug_ins = [name for name in list(_loaded) if name not in BUILT_IN]
+    if packages and not packages.keys() & PACKAGES.keys():
+        plug_ins += [name for name in entry_points() if name in packages or name in sys.modules]
+    for name in plug_ins:
+        try:
+            if get(name).owns(x):
+                return get(name)
+        except Exception as error:
+            if name not in _reported_broken:
+                _reported_broken.add(name)
+                warnings.warn(f"tensorbridge is ignoring the plug-in {name!r}: {error}", stacklevel=2)
+    for package in packages:
+        if package in PACKAGES and get(PACKAGES[package]).owns(x):
+            return get(PACKAGES[package])
+    return None
+
+
+def from_module_name(module: str) -> str | None:
+    """The backend behind a namespace such as jax.numpy or array_api_compat.torch."""
+    package = module.rpartition("array_api_compat.")[2].partition(".")[0]
+    return PACKAGES.get(package) or (package if is_known(package) else None)
+
+
+def call_uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` out of sight of torch.compile, which would trace into our pointer arithmetic."""
+    if "torch._dynamo" in sys.modules:
+        uncompiled = _uncompiled or _make_uncompiled()
+        return uncompiled(function, arguments)
+    return function(*arguments)
+
+
+_uncompiled: Callable[..., Any] | None = None
+
+
+def _make_uncompiled() -> Callable[..., Any]:
+    global _uncompiled
+    _uncompiled = sys.modules["torch"].compiler.disable(lambda function, arguments: function(*arguments))
+    return _uncompiled  # type: ignore[return-value]
