@@ -12,7 +12,14 @@ setup(
             sources=sorted(glob("src/tensorbridge/_native/*.c")),
             depends=sorted(glob("src/tensorbridge/_native/*.h")),
             include_dirs=[numpy.get_include()],
-            extra_compile_args=["-O3", "-std=gnu11", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-pthread"],
+            extra_compile_args=[
+                "-O3",
+                "-std=gnu11",
+                "-g0",
+                "-fvisibility=hidden",
+                "-fno-strict-aliasing",
+                "-pthread",
+            ],
             extra_link_args=["-pthread"],
             optional=True,
         )

@@ -1,8 +1,8 @@
 """Move an array between NumPy, PyTorch, JAX, TensorFlow, MXNet and CuPy.
 
-    >>> import tensorbridge as bridge
-    >>> bridge.to_numpy([1, 2, 3])
-    array([1, 2, 3])
+>>> import tensorbridge as bridge
+>>> bridge.to_numpy([1, 2, 3])
+array([1, 2, 3])
 """
 
 import importlib

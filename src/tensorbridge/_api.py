@@ -126,7 +126,8 @@ to_jax: Converter[jax.Array] = _converter(
     "jax", "Return `x` as a JAX array. Memory that could still change is copied, unless donate=True."
 )
 to_tensorflow: Converter[tf.Tensor] = _converter(
-    "tensorflow", "Return `x` as a TensorFlow tensor. Memory that could still change is copied, unless donate=True."
+    "tensorflow",
+    "Return `x` as a TensorFlow tensor. Memory that could still change is copied, unless donate=True.",
 )
 to_mxnet: Converter[mxnet.numpy.ndarray] = _converter(
     "mxnet", "Return `x` as an mxnet.numpy array. It is a copy, unless donate=True or copy=False."

@@ -27,7 +27,11 @@ def _check_writable(job: Job) -> None:
         cause, remedy = "it has no memory of its own to write to", "Make it an array first"
     elif not job.source._is_assignable(job.array, info):
         cause, remedy = _REFUSALS[info.access]
-    elif not job.plan.shares and info.strides and _layout.may_overlap_itself(info.shape, info.strides, info.dtype.itemsize):
+    elif (
+        not job.plan.shares
+        and info.strides
+        and _layout.may_overlap_itself(info.shape, info.strides, info.dtype.itemsize)
+    ):
         cause, remedy = "its elements overlap, so a copy cannot be written back", "Borrow a contiguous copy"
     else:
         return

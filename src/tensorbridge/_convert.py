@@ -15,8 +15,6 @@ from ._sync import _events, _policy, _waiting
 from ._targets import Target
 from .backends import _registry
 
-_TRANSFERS = ("upload", "download", "staged")
-
 
 def prepare(x: Any, target: Target, options: Options) -> Job:
     backend = target.backend
@@ -32,7 +30,9 @@ def prepare(x: Any, target: Target, options: Options) -> Job:
 
 def _asks_nothing(x: Any, target: Target, options: Options) -> bool:
     stays = target.device is None or target.device == target.backend.device_of(x)
-    return stays and not options.copy and options.dtype is None and options.order == "K" and not options.writable
+    return (
+        stays and not options.copy and options.dtype is None and options.order == "K" and not options.writable
+    )
 
 
 def plan_call(x: Any, to: Any, given: Mapping[str, Any]) -> Job:
@@ -42,13 +42,6 @@ def plan_call(x: Any, to: Any, given: Mapping[str, Any]) -> Job:
 
 def convert(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
     return run(plan_call(x, to, given))
-
-
-def leaves_device(job: Job) -> bool:
-    """Whether the values come to the host, for good or on their way."""
-    plan = job.plan
-    to_host = plan.route == "native" and plan._steps.device.is_host and not job.info.device.is_host
-    return to_host or plan.route in ("download", "staged")
 
 
 def run(job: Job, *, settled: bool = False) -> Any:
@@ -68,15 +61,23 @@ def run(job: Job, *, settled: bool = False) -> Any:
 
 
 def _run_observed(job: Job) -> Any:
-    plan = job.plan
-    op = f"to_{plan.target}"
+    op = f"to_{job.plan.target}"
     started = time.perf_counter()
     with _events.Quiet() as outermost:
-        synced = outermost and plan.syncs is not False and _waiting.settle([job], op, job.options.sync)
+        synced = outermost and job.plan.syncs is not False and _waiting.settle([job], op, job.options.sync)
         result = execute(job)
-    crosses = leaves_device(job) or plan.route in _TRANSFERS
-    if outermost and (synced or plan.copies):
-        kind = "transfer" if crosses else "sync" if synced else "copy"
-        seconds = time.perf_counter() - started
-        _events.record(kind, op, plan.source, seconds, plan.nbytes, synced, job.options.sync)
+    record([job], op, time.perf_counter() - started, synced)
     return result
+
+
+def record(jobs: list[Job], op: str, seconds: float, synced: bool) -> None:
+    """Tell the active watches about one call, if it cost anything."""
+    if not _events.observers:
+        return
+    costly = [job for job in jobs if job.plan.copies or (synced and job.plan.syncs is not False)]
+    if costly:
+        crosses = any(job.leaves_device or job.plan.route == "upload" for job in costly)
+        kind = "transfer" if crosses else "sync" if synced else "copy"
+        nbytes = sum(job.plan.nbytes for job in costly)
+        implicit, copied = synced and jobs[0].options.sync != "allow", any(job.plan.copies for job in costly)
+        _events.record(kind, op, costly[0].plan.source, seconds, nbytes, implicit=implicit, copied=copied)

@@ -26,6 +26,13 @@ class Job(NamedTuple):
     plan: Plan
 
     @property
+    def leaves_device(self) -> bool:
+        """Whether the values come to the host, for good or on their way."""
+        plan = self.plan
+        to_host = plan.route == "native" and plan._steps.device.is_host and not self.info.device.is_host
+        return to_host or plan.route in ("download", "staged")
+
+    @property
     def flags_read_only(self) -> bool:
         return not self.plan.writable and self.target.capabilities().access == "flagged"
 

@@ -15,7 +15,7 @@ from ._errors import InvalidArgumentError, UnsupportedDtypeError
 
 ALIGNMENT = 64
 MAX_DIMS = 32 if np.__version__.startswith("1.") else 64
-_WRITEABLE = 0x400
+WRITEABLE = 0x400
 _WARN_ON_WRITE = 1 << 31
 
 
@@ -55,11 +55,11 @@ def address_of(array: NDArray) -> int:
 
 def is_writable(array: NDArray) -> bool:
     # np.broadcast_arrays gives views that are writable only with a warning, even for reading the flag.
-    return array.flags.num & (_WRITEABLE | _WARN_ON_WRITE) == _WRITEABLE
+    return array.flags.num & (WRITEABLE | _WARN_ON_WRITE) == WRITEABLE
 
 
 def read_only(array: NDArray) -> NDArray:
-    if array.flags.num & _WRITEABLE:
+    if array.flags.num & WRITEABLE:
         array = array.view()
         array.setflags(write=False)
     return array

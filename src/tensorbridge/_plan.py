@@ -174,7 +174,9 @@ def _obstacles(
     if options.copy is None and not info.fresh:
         found += _ownership_obstacles(info, target, options)
     if options.dtype is None and steps.narrows:
-        found.append(Obstacle(f"{target.name} narrows {info.dtype} to {steps.dtype}", target.narrowing_remedy))
+        found.append(
+            Obstacle(f"{target.name} narrows {info.dtype} to {steps.dtype}", target.narrowing_remedy)
+        )
     elif options.dtype is None and steps.dtype != info.dtype:
         found.append(Obstacle("its bytes are not in this machine's order"))
     if _dtypes.name_of(steps.dtype) in target.copied_dtypes:

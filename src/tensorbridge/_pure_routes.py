@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,43 +18,41 @@ if TYPE_CHECKING:
 _CONTIGUOUS = 0b11  # NumPy's flags for C and Fortran order
 
 
-class _Routes(NamedTuple):
-    """`Entry.routes` maps a reader's number to one of these."""
-
-    any_layout: bool
-    aligned: bool
-    adopters: dict[Any, tuple[tuple[Guard, ...], bool, Callable[[NDArray], Any] | None]]
-
-
 def add(job: Job, entry: Entry) -> None:
-    if job.plan.route != "host-view":
-        return
     target, options = job.target.capabilities(), job.options
-    # With these, whether it shares cannot depend on the layout of an array that a framework made.
-    lenient = target.layout in ("any", "forward") and options.order == "K" and options.dtype is None
     for number, (guards, export, fits_all) in enumerate(entry.readers):
         try:
-            if not hold(guards, job.original):
-                continue
-            view = export(job.original)
+            view = export(job.original) if hold(guards, job.original) else None
         except Exception:
             continue
         if type(view) is not np.ndarray:
             continue
-        if target.layout != "any" and not (view.flags.num & _CONTIGUOUS and _suits_any_target(view)):
+        # NumPy's flag for alignment is weaker than the planner's rule only for complex numbers.
+        flags_suffice = view.flags.num & _CONTIGUOUS and view.flags.aligned and view.dtype.kind != "c"
+        if not (target.layout == "any" or flags_suffice) or (fits_all and options.dtype is not None):
             return
-        if fits_all is not None and options.dtype is not None:
-            return
-        adopter = job.target._adopter(view.dtype, job.plan._steps.device, view.flags.c_contiguous)
-        routes = entry.routes.setdefault(number, _Routes(lenient, target.alignment > 1, {}))
-        call = None if adopter.kind == "array" else adopter.call
-        routes.adopters[view.dtype, view.flags.num] = (adopter.guards, job.flags_read_only, call)
+        if fits_all and (target.layout not in ("any", "forward") or options.order != "K"):
+            guards = (*guards, (fits_all, True))
+        if number not in entry.routes:
+            entry.pure_routes.append((guards, export, entry.routes.setdefault(number, {})))
+        entry.routes[number][view.dtype, view.flags.num] = _finisher(job, view)
         return
 
 
-def _suits_any_target(view: NDArray) -> bool:
-    """NumPy's flag for alignment is weaker than the planner's rule only for complex numbers."""
-    return view.flags.aligned and view.dtype.kind != "c"
+def _finisher(job: Job, view: NDArray) -> Callable[[NDArray], Any] | None:
+    """What is left to do with a view like this one; None for nothing."""
+    adopter = job.target._adopter(view.dtype, job.plan._steps.device, view.flags.c_contiguous)
+    if adopter.kind == "array":
+        return _memory.read_only if job.flags_read_only and view.flags.writeable else None
+    alignment = job.target.capabilities().alignment
+
+    def adopt_if_fit(view: NDArray) -> Any:
+        fits = _memory.address_of(view) % alignment == 0 and all(
+            ask() == answer for ask, answer in adopter.guards
+        )
+        return adopter.call(view) if fits and view.size else None
+
+    return adopt_if_fit if alignment > 1 or adopter.guards else adopter.call
 
 
 def hold(guards: tuple[Guard, ...], x: Any) -> bool:
@@ -62,33 +60,14 @@ def hold(guards: tuple[Guard, ...], x: Any) -> bool:
 
 
 def replay(entry: Entry, x: Any) -> Any:
-    """Follow a cached route in Python, or return None. Loops are spelled out because calls are the cost."""
-    if entry.identity_guards is not None:
-        for probe, answer in entry.identity_guards:
-            if probe(x) != answer:
-                return None
-        return x
-    for number, routes in tuple(entry.routes.items()):
-        guards, export, fits_all = entry.readers[number]
+    """Follow a cached route, or return None."""
+    for guards, export, routes in entry.pure_routes:
         try:
-            for probe, answer in guards:
-                if probe(x) != answer:
-                    break
-            else:
-                if fits_all is not None and not routes.any_layout and not fits_all(x):
-                    return None
+            if not guards or hold(guards, x):
                 view = export(x)
-                target_guards, read_only, adopt = routes.adopters[view.dtype, view.flags.num]
-                if type(view) is not np.ndarray or not view.size:
-                    continue
-                for probe, answer in target_guards:
-                    if probe() != answer:
-                        return None
-                if routes.aligned and _memory.address_of(view) % _memory.ALIGNMENT:
-                    return None
-                if adopt is not None:
-                    return adopt(view)
-                return _memory.read_only(view) if read_only else view
-        except Exception:  # the planner will meet it again, and explain it
+                finish = routes[view.dtype, view.flags.num]
+                return view if finish is None else finish(view)
+        except Exception:  # not this reader's kind of array, or an error that the planner will explain
             continue
-    return None
+    guards = entry.identity_guards
+    return x if guards is not None and (not guards or hold(guards, x)) else None

@@ -21,7 +21,7 @@ from .backends import _registry
 from .backends._hooks import Guard, Reader
 
 _READER_KINDS = ("array", "call", "buffer", "exchange")
-_ADOPTER_KINDS = ("array", "call", "capsule", "exchange")
+_ADOPTER_KINDS = ("array", "call", "capsule", "exchange", "template")
 _ACTIONS = ("identity", "host-view", "host-copy")
 _CHOICES = (None, True, False)
 _ORDERS = ("K", "C", "F")
@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     identity_guards: tuple[Guard, ...] | None  # if given, the array is returned unread
     readers: tuple[Any, ...]
     routes: dict[Any, Any]
+    pure_routes: list[Any]
 
 
 class _Route(NamedTuple):
@@ -101,12 +102,12 @@ def remember(job: Job, to: Any, given: Mapping[str, Any]) -> None:
     if unread and (options.writable is None or not (options.writable or job.flags_read_only)):
         identity_guards = job.source._identity_guards(type(x))
         if identity_guards is not None:
-            _entry(job, to, key, Entry((), _callable(identity_guards), (), {}))
+            _entry(job, to, key, Entry((), _callable(identity_guards), (), {}, []))
         return
-    if _is_cacheable(job):
+    if (accelerator is not None or plan.route == "host-view") and _is_cacheable(job):
         readers = job.source._readers(type(x))
         if readers:
-            fresh = Entry(_callable(example_guards), None, tuple(map(_prepared, readers)), {})
+            fresh = Entry(_callable(example_guards), None, tuple(map(_prepared, readers)), {}, [])
             (_pure_routes.add if accelerator is None else _add_route)(job, _entry(job, to, key, fresh))
 
 
@@ -144,13 +145,15 @@ def _callable(guards: tuple[Guard, ...]) -> tuple[Guard, ...]:
     """The accelerator reads a descriptor directly. Python needs something to call."""
     if accelerator is not None:
         return guards
-    return tuple((probe.__get__ if inspect.isdatadescriptor(probe) else probe, answer) for probe, answer in guards)
+    return tuple(
+        (probe.__get__ if inspect.isdatadescriptor(probe) else probe, answer) for probe, answer in guards
+    )
 
 
 def _prepared(reader: Reader) -> tuple[Any, ...]:
     if accelerator is None:
         return (_callable(reader.guards), reader.export, reader.fits_all)
-    return (_READER_KINDS.index(reader.kind), reader.export, reader.guards, reader.exchange)
+    return (_READER_KINDS.index(reader.kind), reader.export, reader.guards, reader.exchange, reader.settles)
 
 
 def _add_route(job: Job, entry: Entry) -> None:
@@ -183,7 +186,9 @@ def replay_in_python(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
     """The result of a cached route, or None. Options that are not plainly valid are left to the planner."""
     copy, writable, donate = given.get("copy"), given.get("writable"), given.get("donate", False)
     dtype, device = given.get("dtype"), given.get("device")
-    if not (given.keys() <= _OPTION_NAMES and {type(copy), type(writable)} <= _FLAG_TYPES and type(donate) is bool):
+    if not (
+        given.keys() <= _OPTION_NAMES and {type(copy), type(writable)} <= _FLAG_TYPES and type(donate) is bool
+    ):
         return None
     try:
         slots = tables[to if _names_target(to) else type(to)]
@@ -193,3 +198,11 @@ def replay_in_python(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
     except (KeyError, TypeError, ValueError):
         return None
     return _pure_routes.replay(entry, x) if valid else None
+
+
+def is_cached(x: Any, to: str, given: dict[str, Any]) -> bool:
+    """Whether this call is replayed, found by replaying it."""
+    if accelerator is None:
+        return replay_in_python(x, to, given) is not None
+    replayed = accelerator.replay_many(tables, [x], to, given, frozenset())
+    return replayed is not None and not replayed[1]

@@ -22,18 +22,24 @@
 #endif
 
 #define FIELD PyTuple_GET_ITEM
-#define NUMBER(tuple, index) PyLong_AsLong(FIELD(tuple, index))
+#if PY_VERSION_HEX >= 0x030c0000 /* every number in a route is small, and a call for each would show */
+#define NUMBER(tuple, index) ((long)PyUnstable_Long_CompactValue((PyLongObject *)FIELD(tuple, index)))
+#else
+#define NUMBER(tuple, index) small_number((PyLongObject *)FIELD(tuple, index))
+static inline long small_number(PyLongObject *n) { return Py_SIZE(n) ? Py_SIZE(n) * (long)n->ob_digit[0] : 0; }
+#endif
 #define VIEW_AXES 8 /* arrays with more are planned afresh each time */
 
 enum { ENTRY_EXAMPLE_GUARDS, ENTRY_IDENTITY_GUARDS, ENTRY_READERS, ENTRY_ROUTES };
-enum { READER_KIND, READER_EXPORT, READER_GUARDS, READER_EXCHANGE };
+enum { READER_KIND, READER_EXPORT, READER_GUARDS, READER_EXCHANGE, READER_SETTLES };
 enum { READ_ARRAY, READ_CALL, READ_BUFFER, READ_EXCHANGE };
-enum { EXCHANGE_API, EXCHANGE_GUARDS, EXCHANGE_COMPLEX_GUARDS, EXCHANGE_OFFSET, EXCHANGE_STORAGE, EXCHANGE_MOVABLE };
+enum { EXCHANGE_API, EXCHANGE_GUARDS, EXCHANGE_COMPLEX_GUARDS, EXCHANGE_OFFSET, EXCHANGE_STORAGE, EXCHANGE_MOVABLE,
+       EXCHANGE_STANDARD_EXPORT };
 enum { ROUTE_ACTION, ROUTE_READ_ONLY, ROUTE_ADOPTER, ROUTE_DTYPE, ROUTE_TYPE_CODE, ROUTE_ORDER, ROUTE_ALIGNMENT,
        ROUTE_KERNEL, ROUTE_TIES, ROUTE_LABEL };
 enum { ACTION_RETURN, ACTION_SHARE, ACTION_COPY };
 enum { ADOPTER_KIND, ADOPTER_CALL, ADOPTER_ENTRY, ADOPTER_ARGUMENT, ADOPTER_GUARDS };
-enum { ADOPT_ARRAY, ADOPT_CALL, ADOPT_CAPSULE, ADOPT_EXCHANGE };
+enum { ADOPT_ARRAY, ADOPT_CALL, ADOPT_CAPSULE, ADOPT_EXCHANGE, ADOPT_TEMPLATE };
 
 typedef struct {
     char *data;

@@ -79,12 +79,30 @@ static PyObject *as_array(view *v, bool read_only) {
     return array;
 }
 
+/* Calls with the arguments kept for this shape, and [array] in the place of the Ellipsis among them. */
+static PyObject *call_template(PyObject *adopter, const view *v, PyObject *array) {
+    PyObject *shape = PyArray_IntTupleFromIntp(v->ndim, v->shape), *arguments[8], *result = NULL;
+    PyObject *template = shape ? PyObject_GetItem(FIELD(adopter, ADOPTER_ARGUMENT), shape) : NULL;
+    PyObject *list = template ? PyList_New(1) : NULL;
+    if (list) {
+        Py_ssize_t count = TB_MIN(PyTuple_GET_SIZE(template), 8);
+        PyList_SET_ITEM(list, 0, Py_NewRef(array));
+        for (Py_ssize_t i = 0; i < count; i++) arguments[i] = FIELD(template, i) == Py_Ellipsis ? list : FIELD(template, i);
+        result = PyObject_Vectorcall(FIELD(adopter, ADOPTER_ENTRY), arguments, count, NULL);
+    }
+    Py_XDECREF(list);
+    Py_XDECREF(template);
+    Py_XDECREF(shape);
+    return result;
+}
+
 PyObject *adopt_view(PyObject *adopter, view *v, int type_code, bool read_only) {
     long kind = NUMBER(adopter, ADOPTER_KIND);
     if (kind == ADOPT_EXCHANGE) return import_by_exchange(exchange_table(FIELD(adopter, ADOPTER_ENTRY)), v, type_code);
     if (kind == ADOPT_CAPSULE) return import_by_capsule(adopter, v, type_code);
     PyObject *array = as_array(v, read_only);
     if (array && kind == ADOPT_CALL) Py_SETREF(array, PyObject_CallOneArg(FIELD(adopter, ADOPTER_CALL), array));
+    if (array && kind == ADOPT_TEMPLATE) Py_SETREF(array, call_template(adopter, v, array));
     return array;
 }
 

@@ -33,6 +33,21 @@ DEFINE(swap2, uint16_t, uint16_t, __builtin_bswap16(x), 0)
 DEFINE(swap4, uint32_t, uint32_t, __builtin_bswap32(x), 0)
 DEFINE(swap8, uint64_t, uint64_t, __builtin_bswap64(x), 0)
 
+#ifdef TB_X86
+/* For blocks beyond the caches. memcpy turns to `rep movsb` there, which is slower on freshly mapped pages. */
+TB_AVX2 bool tb_stream(char *dst, const char *src, intptr_t n) {
+    intptr_t i = 0;
+    for (; i + 64 <= n; i += 64) {
+        __m256i low = _mm256_loadu_si256((const __m256i *)(src + i)), high = _mm256_loadu_si256((const __m256i *)(src + i + 32));
+        __asm__("" : "+x"(low), "+x"(high)); /* or the compiler calls memcpy after all */
+        _mm256_storeu_si256((__m256i *)(dst + i), low);
+        _mm256_storeu_si256((__m256i *)(dst + i + 32), high);
+    }
+    memcpy(dst + i, src + i, n - i);
+    return false;
+}
+#endif
+
 tb_convert tb_swap(int unit, bool simd) {
     static const tb_convert swaps[][2] = {BOTH(swap2), BOTH(swap4), BOTH(swap8)};
     return swaps[unit / 4][simd];

@@ -14,6 +14,7 @@
 #define DIRECT_BYTES (1 << 21)          /* a huge page, so that threads do not fault on the same one */
 #define SHUFFLE_FROM_PARTS 2048         /* below this, planning a shuffle costs more than it saves */
 #define PREFETCH_FROM_BYTES (1 << 21)
+#define STREAM_FROM_BYTES (1 << 22)
 #define LINE 64
 
 typedef struct { intptr_t n, src, dst; } axis;
@@ -26,7 +27,7 @@ typedef struct {
     int outer_count;
     tb_cell cell;
     intptr_t cell_items;
-    tb_convert swap, cast;
+    tb_convert swap, cast, move;
     bool dense, crossed, shuffled, transposed, buffered, prefetched;
     intptr_t tile_rows, tile_cells, cross_tiles, run_tiles, pitch;
     intptr_t tiles, batch, next; /* threads take `batch` tiles at a time from `next` */
@@ -35,6 +36,11 @@ typedef struct {
 } plan;
 
 static intptr_t divide_up(intptr_t a, intptr_t b) { return (a + b - 1) / b; }
+
+static bool move_bytes(char *dst, const char *src, intptr_t bytes) {
+    memcpy(dst, src, bytes);
+    return false;
+}
 
 /* Innermost first. Returns -1 for an empty array. */
 static int merged_axes(const tb_job *job, axis *axes) {
@@ -197,7 +203,7 @@ static bool copy_tile(const plan *p, char *dst, const char *src, intptr_t rows, 
             from = swapped;
         }
         if (p->cast && p->cast(to, from, items * p->job->lanes)) return true;
-        if (!p->cast && !p->swap) memcpy(to, from, bytes);
+        if (!p->cast && !p->swap) p->move(to, from, bytes);
     }
     return false;
 }
@@ -253,6 +259,10 @@ bool tb_copy(const tb_job *job) {
     p.swap = job->swap ? tb_swap(job->swap, job->simd) : NULL;
     p.cast = job->cast >= 0 ? tb_cast(job->cast, job->simd) : NULL;
     if (job->cast >= 0 && !p.cast) return false;
+    p.move = move_bytes;
+#ifdef TB_X86
+    if (job->simd && items * job->src_size >= STREAM_FROM_BYTES) p.move = tb_stream;
+#endif
     choose_axes(&p, axes, count);
     choose_loop(&p, items);
     choose_tiles(&p, items);

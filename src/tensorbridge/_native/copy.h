@@ -40,6 +40,7 @@ int tb_find_cast(const char *from, const char *to, bool checked);
 int tb_cast_count(void);
 tb_convert tb_cast(int index, bool simd);
 tb_convert tb_swap(int unit, bool simd);
+bool tb_stream(char *dst, const char *src, intptr_t bytes);
 
 /* gather.c. A cell is what one step along a row reads: an element, or a few that are written together. */
 #define TB_CELL_PARTS 64

@@ -141,9 +141,31 @@ static bool read_exchange(PyObject *exchange, PyObject *x, view *v) {
     return elements >= 0 && (intptr_t)v->data != elements * v->itemsize;
 }
 
+static bool refers_to(PyObject *reference, PyObject *x) {
+#if PY_VERSION_HEX >= 0x030d0000
+    PyObject *referent = NULL;
+    bool same = PyWeakref_GetRef(reference, &referent) == 1 && referent == x;
+    Py_XDECREF(referent);
+    return same;
+#else
+    return PyWeakref_GET_OBJECT(reference) == x;
+#endif
+}
+
+/* Guards that stay true of an array once they are true, such as being finished, are asked only once. */
+static bool settled_guards_hold(PyObject *guards, PyObject *x) {
+    static PyObject *settled[1 << 12]; /* weak references, by address */
+    PyObject **slot = &settled[(uintptr_t)x * 0x9e3779b97f4a7c15u >> 52];
+    if (*slot && refers_to(*slot, x)) return true;
+    if (!guards_hold(guards, x)) return false;
+    Py_XSETREF(*slot, PyWeakref_NewRef(x, NULL));
+    return *slot != NULL;
+}
+
 bool read_view(PyObject *reader, PyObject *x, view *v) {
     v->owner = NULL, v->owner_matches = false;
-    if (!guards_hold(FIELD(reader, READER_GUARDS), x)) return false;
+    bool settles = FIELD(reader, READER_SETTLES) == Py_True;
+    if (!(settles ? settled_guards_hold : guards_hold)(FIELD(reader, READER_GUARDS), x)) return false;
     bool read;
     switch (NUMBER(reader, READER_KIND)) {
     case READ_ARRAY: read = take_array(Py_NewRef(x), v); break;
@@ -183,7 +205,9 @@ bool hold_view(PyObject *reader, PyObject *x, view *v) {
         exports_before_asking = 32;
     }
     char *data = v->data;
-    return take_array(PyObject_CallOneArg(FIELD(reader, READER_EXPORT), x), v) && v->data == data;
+    PyObject *export = FIELD(FIELD(reader, READER_EXCHANGE), EXCHANGE_STANDARD_EXPORT);
+    if (export == Py_None || PyDataType_ISUSERDEF(v->descr)) export = FIELD(reader, READER_EXPORT);
+    return take_array(PyObject_CallOneArg(export, x), v) && v->data == data;
 }
 
 static bool is_dense(const view *v, const int *inner_first) {

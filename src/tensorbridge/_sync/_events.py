@@ -43,10 +43,10 @@ class Quiet:
 
 
 def record(
-    kind: str, op: str, backend: str, seconds: float, nbytes: int, blocked: bool, sync: str | None = None
+    kind: str, op: str, backend: str, seconds: float, nbytes: int, *, implicit: bool, copied: bool
 ) -> None:
     if observers and not state.quiet:
         frame = user_frame()
         site = (kind, op, backend, frame.f_code.co_filename, frame.f_lineno)
         for observer in tuple(observers):
-            observer._add(site, seconds, nbytes, blocked and sync != "allow")
+            observer._add(site, seconds, nbytes, implicit, copied)

@@ -11,7 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from .._dtypes import DType
-from .._errors import HostSyncError, HostSyncWarning, LossyConversionError, LossyConversionWarning, check_choice
+from .._errors import (
+    HostSyncError,
+    HostSyncWarning,
+    LossyConversionError,
+    LossyConversionWarning,
+    check_choice,
+)
 from .._options import MODES, Mode
 from ..backends._protocol import Capabilities
 from ._sites import warn_once
@@ -133,7 +139,9 @@ def allowed_since(serial: int) -> bool:
 def report_sync(mode: str | None, op: str, backend: str, leaves_device: bool) -> None:
     if mode in (None, "allow"):
         return
-    cause = f"copies {backend} data from a device" if leaves_device else f"waits for unfinished {backend} work"
+    cause = (
+        f"copies {backend} data from a device" if leaves_device else f"waits for unfinished {backend} work"
+    )
     message = (
         f"{op} blocks the host: it {cause}. Use tensorbridge.fetch() to get the values without waiting, "
         'or say that the wait is meant with sync="allow".'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -43,8 +44,6 @@ def timed_wait(backend: Backend, x: Any) -> bool:
     seconds, engaged = _time_wait(backend, x)
     if seconds < _NOTICEABLE_SECONDS or not engaged:
         return False
-    import threading
-
     rivals = threading.active_count() - 1
     noise = max(_time_wait(backend, x)[0] for _ in range(3))
     return seconds > 4 * noise + 2 * rivals * sys.getswitchinterval()
@@ -52,13 +51,11 @@ def timed_wait(backend: Backend, x: Any) -> bool:
 
 def settle(jobs: Sequence[Job], op: str, sync: str | None) -> bool:
     """Apply the policy, once, to jobs that may wait. Returns whether the host waits for them."""
-    from .._convert import leaves_device
-
     unknown = []
     for job in jobs:
         ready = False if job.plan.syncs else job.source.is_ready(job.array)
         if ready is False:
-            _policy.report_sync(_policy.sync_mode(sync), op, job.plan.source, leaves_device(job))
+            _policy.report_sync(_policy.sync_mode(sync), op, job.plan.source, job.leaves_device)
             return True
         if ready is None:
             unknown.append(job)

@@ -53,7 +53,14 @@ class CuPyBackend(Backend):
         managed = bool(x.size) and x.__dlpack_device__()[0] == _dlpack.CUDA_MANAGED
         device = Device("cuda", x.device.id)
         return ArrayInfo(
-            self.name, x.shape, x.dtype, x.strides, x.data.ptr, device, ready=self.is_ready(x), managed=managed
+            self.name,
+            x.shape,
+            x.dtype,
+            x.strides,
+            x.data.ptr,
+            device,
+            ready=self.is_ready(x),
+            managed=managed,
         )
 
     def export(self, x: Any) -> NDArray:

@@ -14,12 +14,24 @@ import numpy as np
 from .. import _dlpack
 from .._devices import Device
 from .._dtypes import NDArray
-from .._errors import BackendUnavailableError, BridgeError, DeviceError, LossyConversionError, UnsupportedArrayError
+from .._errors import (
+    BackendUnavailableError,
+    BridgeError,
+    DeviceError,
+    LossyConversionError,
+    UnsupportedArrayError,
+)
 from .._text import type_name
 from . import _registry
 from ._protocol import ArrayInfo, Backend, refusal
 
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array_struct__", "__array__")
+_PROTOCOLS = (
+    "__dlpack__",
+    "__cuda_array_interface__",
+    "__array_interface__",
+    "__array_struct__",
+    "__array__",
+)
 _EXACT_INTEGERS = 2**53  # float64 holds every integer up to here
 
 
@@ -154,7 +166,11 @@ def _open_on_cuda(x: Any) -> tuple[Backend, Any, ArrayInfo]:
             continue
         wrapped, read_only = _wrap(x, carrier)
         info = carrier.describe(wrapped)
-        return carrier, wrapped, info._replace(backend=name_of(x), access="readonly" if read_only else "writable")
+        return (
+            carrier,
+            wrapped,
+            info._replace(backend=name_of(x), access="readonly" if read_only else "writable"),
+        )
     raise problems[0]
 
 
@@ -223,7 +239,11 @@ def _check_columns(x: Any, view: NDArray) -> None:
     if view.dtype.kind not in "fc" or view.ndim != 2:
         return
     for column in map(np.asarray, _columns(x) or ()):
-        if column.dtype.kind in "iu" and column.size and max(-int(column.min()), int(column.max())) > _EXACT_INTEGERS:
+        if (
+            column.dtype.kind in "iu"
+            and column.size
+            and max(-int(column.min()), int(column.max())) > _EXACT_INTEGERS
+        ):
             check_exact([int(value) for value in column], x)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .._dtypes import DType, NDArray
+from .._errors import GradientError
 
 # A probe and the answer it must give. It is a function or a data descriptor of the array;
 # an adopter's guards take no argument.
@@ -21,15 +22,17 @@ class Exchange(NamedTuple):
     offset: Callable[[Any], int]  # in elements: all that is left of the address once memory is freed
     storage: Callable[[Any], Any]
     movable: Callable[[Any], bool]  # of the storage: if False, holding it is enough
+    standard_export: Callable[[Any], NDArray] | None = None  # quicker, for the dtypes of NumPy itself
 
 
 class Reader(NamedTuple):
     """A cheap way to a view. While `guards` hold, the array is finished, on the host, of one access."""
 
     kind: Literal["array", "call", "buffer", "exchange"]
-    export: Callable[[Any], NDArray]
+    export: Callable[[Any], NDArray | None]
     guards: tuple[Guard, ...] = ()
     exchange: Exchange | None = None
+    settles: bool = False  # once `guards` hold for an array they always will, or `export` raises
     # Given when `export` leaves a mark on the source: whether any target could share this array.
     fits_all: Callable[[Any], bool] | None = None
 
@@ -37,10 +40,10 @@ class Reader(NamedTuple):
 class Adopter(NamedTuple):
     """A cheap way from a view to the target's array. `call` is the way without the accelerator."""
 
-    kind: Literal["array", "call", "capsule", "exchange"]
+    kind: Literal["array", "call", "capsule", "exchange", "template"]
     call: Callable[[NDArray], Any]
-    entry: Any = None  # the function that takes a capsule, or the exchange API
-    argument: Any = None  # passed after the capsule
+    entry: Any = None  # the function that takes a capsule or a template, or the exchange API
+    argument: Any = None  # passed after the capsule; or, by shape, arguments with ... where [array] goes
     guards: tuple[Guard, ...] = ()
 
 
@@ -87,3 +90,16 @@ class Autodiff(Protocol):
         self, function: Callable[[Sequence[Any]], list[Any]], arrays: Sequence[Any]
     ) -> tuple[list[Any], Pullback]:
         """Run a function of this framework, and return its results and their pullback."""
+
+
+def second_derivative_error() -> GradientError:
+    return GradientError(
+        "a function decorated with @accepts has only first derivatives, in reverse mode, from another "
+        "framework. Call it from its own framework to differentiate it twice."
+    )
+
+
+def spread(chosen: Sequence[bool], values: Iterable[Any]) -> list[Any]:
+    """`values` in the places that are chosen, and None in the others."""
+    remaining = iter(values)
+    return [next(remaining) if is_chosen else None for is_chosen in chosen]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from .. import _dlpack, _dtypes, _layout, _memory
 from .._devices import CPU, Device
 from .._dtypes import DType, NDArray
 from .._errors import UnsupportedArrayError, UnsupportedDtypeError
+from .._native import accelerator
 from ._hooks import Adopter, Autodiff, Blocker, Guard, Reader, TreeNode
 from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
@@ -79,9 +81,25 @@ def _put_publicly(view: NDArray, device: Any, committed: bool) -> Any:
             return jax.device_put(view)
 
 
-@functools.lru_cache(maxsize=4096)
-def _aval(shape: tuple[int, ...], dtype: DType) -> Any:
-    return jax.core.ShapedArray(shape, dtype)
+class _Templates(dict[tuple[int, ...], tuple[Any, ...]]):
+    """Arguments of the private call by shape, with ... where the list of host arrays goes."""
+
+    def __init__(self, dtype: DType, device: Any, committed: bool) -> None:
+        self._dtype = dtype
+        self._rest = (jax.sharding.SingleDeviceSharding(device), ..., [device], committed)
+
+    def __missing__(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
+        if len(self) >= 4096:
+            self.clear()
+        return self.setdefault(shape, (jax.core.ShapedArray(shape, self._dtype), *self._rest))
+
+
+_templates = functools.cache(_Templates)
+
+
+def _put_privately(put: Callable[..., Any], view: NDArray, device: Any, committed: bool) -> Any:
+    aval, sharding, _, *rest = _templates(view.dtype, device, committed)[view.shape]
+    return put(aval, sharding, [view], *rest)
 
 
 @functools.cache
@@ -93,35 +111,29 @@ def _private_put() -> Callable[..., Any] | None:
         put = xla_client.batched_device_put
         sample = _memory.empty((2, 3), "int32")
         sample[...] = np.arange(6).reshape(2, 3)
-        device = _devices("cpu")[0]
-        sharding = jax.sharding.SingleDeviceSharding(device)
         with jax.transfer_guard("allow"):
-            x = put(_aval(sample.shape, sample.dtype), sharding, [sample], [device], False)
+            x = _put_privately(put, sample, _devices("cpu")[0], False)
             shared = x.unsafe_buffer_pointer() == _memory.address_of(sample)
             return put if shared and not _is_committed(x) and np.array_equal(x, sample) else None
     except Exception:
         return None
 
 
-@functools.cache
-def _putter(device: Any, committed: bool) -> Callable[[NDArray], Any]:
-    """Adopts row-major memory. Unlike a DLPack import, it is safe to exit while JAX computes on it."""
+def _put(device: Any, committed: bool, view: NDArray) -> Any:
+    """Adopt row-major memory. Unlike after a DLPack import, it is safe to exit while JAX computes on it."""
     put = _private_put()
-    if put is None:
-        return functools.partial(_put_publicly, device=device, committed=committed)
-    sharding, devices = jax.sharding.SingleDeviceSharding(device), [device]
+    if put is not None:
+        with contextlib.suppress(Exception):  # a transfer guard, say, which exempts only the public call
+            return _put_privately(put, view, device, committed)
+    return _put_publicly(view, device, committed)
 
-    def adopt(view: NDArray) -> Any:
-        try:
-            return put(_aval(view.shape, view.dtype), sharding, [view], devices, committed)
-        except Exception:  # a transfer guard, say, which exempts only the public call
-            return _put_publicly(view, device, committed)
 
-    return adopt
+def _host_placement(device: Device) -> tuple[Any, bool]:
+    return _jax_device(device), device.number is not None and device.detail != _UNCOMMITTED
 
 
 def _host_putter(device: Device) -> Callable[[NDArray], Any]:
-    return _putter(_jax_device(device), device.number is not None and device.detail != _UNCOMMITTED)
+    return functools.partial(_put, *_host_placement(device))
 
 
 def _import_capsule(capsule: object) -> Any:
@@ -184,9 +196,9 @@ def _strides(x: Any) -> tuple[int, ...]:
     return _layout.dense_strides(x.shape, x.dtype.itemsize, axes)
 
 
-def _buffer_view(x: Any) -> NDArray:
+def _buffer_view(x: Any) -> NDArray | None:
     """Through the buffer protocol, which raises rather than copy, gather or transfer."""
-    return np.asarray(memoryview(x))
+    return np.asarray(memoryview(x)) if not x.is_deleted() and x.is_ready() else None
 
 
 def _is_plain_extended(x: Any) -> bool:
@@ -246,7 +258,11 @@ class JaxBackend(Backend):
 
     def export(self, x: Any) -> NDArray:
         ordinary = x.ndim < 2 or not x.size or _dtypes.name_of(x.dtype) not in _dtypes.NUMERIC
-        if ordinary or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize) or not self._on_host(x):
+        if (
+            ordinary
+            or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize)
+            or not self._on_host(x)
+        ):
             return np.asarray(x)
         return _memory.read_only(_dlpack.to_view(x.__dlpack__()))
 
@@ -335,7 +351,9 @@ class JaxBackend(Backend):
         except (ValueError, IndexError, AssertionError):
             pass
         if hasattr(sharding, "mesh"):
-            return device._replace(detail=jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))
+            return device._replace(
+                detail=jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+            )
         return Device(device.kind, device.number)
 
     def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
@@ -350,8 +368,13 @@ class JaxBackend(Backend):
         if kind is not _concrete_type():
             return ()
         finished = (*(self._identity_guards(kind) or ()), (inspect.getattr_static(kind, "is_ready"), True))
+        first = (
+            Reader("buffer", _buffer_view, finished, settles=True)
+            if accelerator
+            else Reader("call", _buffer_view)
+        )
         return (
-            Reader("buffer", _buffer_view, finished),
+            first,
             Reader("call", inspect.unwrap(kind.__array__), (*finished, (_is_plain_extended, True))),  # type: ignore[attr-defined]
         )
 
@@ -359,9 +382,16 @@ class JaxBackend(Backend):
         return len(_devices("cpu")) == 1  # the guards do not tell one host device from another
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
-        guards: tuple[Guard, ...] = ((_x64, _x64()), (_default_device, _default_device()))
-        call = _host_putter(device) if row_major else functools.partial(self.adopt, device=device)
-        return Adopter("call", call, guards=guards)
+        guards: tuple[Guard, ...] = ()
+        if dtype.itemsize >= 4 and _dtypes.name_of(dtype) != "float32":  # wide, or possibly narrowed
+            guards += ((_x64, _x64()),)
+        if len(_devices("cpu")) > 1:
+            guards += ((_default_device, _default_device()),)
+        if not row_major:
+            return Adopter("call", functools.partial(self.adopt, device=device), guards=guards)
+        put = _private_put()
+        templates = _templates(dtype, *_host_placement(device))
+        return Adopter("template" if put else "call", _host_putter(device), put, templates, guards)
 
     def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:
         if not _is_dense_array(example):
@@ -388,6 +418,9 @@ class JaxBackend(Backend):
         found, structure = jax.tree_util.tree_flatten_with_path(x, is_leaf=lambda _: next(top, True))
         keys = [getattr(path[0], "name", getattr(path[0], "key", n)) for n, (path, _) in enumerate(found)]
         return keys, [child for _, child in found], structure.unflatten
+
+    def _is_symbolic(self, x: Any) -> bool:
+        return isinstance(x, jax.core.Tracer)
 
     def _autodiff(self) -> Autodiff:
         from . import _jax_autodiff

@@ -212,7 +212,8 @@ class MXNetBackend(Backend):
         # The engine runs each copy before any write that is queued later.
         with mx.autograd.pause():
             snapshots = [
-                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned()) for x in arrays
+                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned())
+                for x in arrays
             ]
         return lambda: [snapshot.asnumpy() for snapshot in snapshots]
 

@@ -216,6 +216,10 @@ class Backend(abc.ABC):
         """Open a container that users registered with this framework."""
         return None
 
+    def _is_symbolic(self, x: Any) -> bool:
+        """Whether `x` stands for values in a trace or a graph. Whether it is differentiated shows later."""
+        return False
+
     def _is_differentiated(self, x: Any) -> bool:
         return False
 

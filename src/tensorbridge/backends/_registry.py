@@ -14,6 +14,7 @@ from .._errors import BackendUnavailableError, InvalidArgumentError
 from ._protocol import Backend
 
 BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "mxnet", "cupy")
+DIFFERENTIABLE = ("torch", "jax", "tensorflow")
 ENTRY_POINT_GROUP = "tensorbridge.backends"
 # Top-level packages in which each framework defines its classes.
 PACKAGES = {name: name for name in BUILT_IN} | {"jaxlib": "jax"}
@@ -153,17 +154,17 @@ def from_module_name(module: str) -> str | None:
 
 
 def call_uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` out of sight of torch.compile, which would trace into our pointer arithmetic."""
+    """Call `function` out of sight of torch.compile and AutoGraph, which would rewrite our own code."""
     if "torch._dynamo" in sys.modules:
-        uncompiled = _uncompiled or _make_uncompiled()
-        return uncompiled(function, arguments)
+        return (_uncompiled or _make_uncompiled())(function, arguments)
     return function(*arguments)
 
 
-_uncompiled: Callable[..., Any] | None = None
+call_uncompiled.autograph_info__ = None  # type: ignore[attr-defined]
+_uncompiled: Any = None
 
 
-def _make_uncompiled() -> Callable[..., Any]:
+def _make_uncompiled() -> Any:
     global _uncompiled
     _uncompiled = sys.modules["torch"].compiler.disable(lambda function, arguments: function(*arguments))
-    return _uncompiled  # type: ignore[return-value]
+    return _uncompiled

@@ -19,7 +19,9 @@ from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
 _EagerTensor = tf.__internal__.EagerTensor
 _FLOAT8 = frozenset(name for name in _dtypes.FLOAT8 if hasattr(tf.dtypes.experimental, name))
-_HOST_NAME = "/job:localhost/replica:0/task:0/device:CPU:0"
+_ON_HOST = (
+    (inspect.getattr_static(_EagerTensor, "backing_device"), "/job:localhost/replica:0/task:0/device:CPU:0"),
+)
 _CAPABILITIES = Capabilities(
     "tensorflow",
     access="immutable",
@@ -127,7 +129,9 @@ def _direct_import() -> tuple[Callable[..., Any], Callable[[], Any]] | None:
         sample = _memory.empty(3, "int32")
         sample[...] = (1, 2, 3)
         x = pywrap_tfe.TFE_FromDlpackCapsule(sample.__dlpack__(), current()._handle)  # type: ignore[union-attr]
-        return (pywrap_tfe.TFE_FromDlpackCapsule, current) if np.shares_memory(np.asarray(x), sample) else None
+        return (
+            (pywrap_tfe.TFE_FromDlpackCapsule, current) if np.shares_memory(np.asarray(x), sample) else None
+        )
     except Exception:
         return None
 
@@ -254,7 +258,9 @@ class TensorFlowBackend(Backend):
     def _readers(self, kind: type) -> tuple[Reader, ...]:
         if kind is not _EagerTensor:
             return ()
-        on_host = ((inspect.getattr_static(kind, "backing_device"), _HOST_NAME),)
+        devices = [device.name for device in tf.config.list_logical_devices()]
+        only_host = devices == ["/device:CPU:0"] and not tf.config.list_physical_devices("GPU")
+        on_host = () if only_host else _ON_HOST
         public = Reader("call", _to_view, (*on_host, (_is_numeric, True)))
         read = _direct_view()
         return (public,) if read is None else (Reader("call", read, on_host), public)
@@ -268,10 +274,12 @@ class TensorFlowBackend(Backend):
             return super()._adopter(dtype, device, row_major)
         entry, current = direct
         handle = current()._handle
-        return Adopter("capsule", lambda view: entry(_capsule(view), handle), entry, handle, ((current, current()),))
+        return Adopter(
+            "capsule", lambda view: entry(_capsule(view), handle), entry, handle, ((current, current()),)
+        )
 
     def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:
-        return self._readers(_EagerTensor)[0].guards[:1] if type(example) is _EagerTensor else None
+        return _ON_HOST if type(example) is _EagerTensor else None
 
     def _blockers(self) -> Sequence[Blocker]:
         names = "__array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __str__ __format__"
@@ -279,6 +287,9 @@ class TensorFlowBackend(Backend):
             *(Blocker(_EagerTensor, name) for name in [*names.split(), "cpu", "__buffer__"]),
             Blocker(_EagerTensor, "numpy", copies=True),
         ]
+
+    def _is_symbolic(self, x: Any) -> bool:
+        return isinstance(x, tf.Tensor | tf.Variable) and not tf.executing_eagerly()
 
     def _is_differentiated(self, x: Any) -> bool:
         x = _value(x)

@@ -20,8 +20,10 @@ from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
 _DTYPES = {name: getattr(torch, name) for name in _dtypes.NUMERIC if hasattr(torch, name)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_ORDINARY = frozenset(_dtypes.STANDARD) - {"uint64"}
 _BITS = {1: torch.int8, 2: torch.int16}
 _LAZY_CHUNK_BYTES = 1 << 18
+_HIGH_ADDRESS = 1 << 40
 _CAPABILITIES = Capabilities(
     "torch",
     dtypes=frozenset(_DTYPES),
@@ -57,6 +59,25 @@ def _from_view(view: NDArray) -> Any:
         return torch.from_numpy(_memory.as_bits(view)).view(_DTYPES[name])
     # By name, because torch knows only one of the two C types that NumPy calls uint64.
     return torch.from_numpy(view.view(name) if name == "uint64" else view)
+
+
+def _from_ordinary(view: NDArray) -> Any:
+    if 1 in view.shape:
+        return _from_view(view)
+    if view.flags.num & _memory.WRITEABLE:
+        return torch.from_numpy(view)
+    return torch.from_dlpack(view.__dlpack__(max_version=(1, 0))) if _takes_read_only() else _from_view(view)
+
+
+@functools.cache
+def _takes_read_only() -> bool:
+    """Whether NumPy can export read-only memory in a capsule that torch can import."""
+    try:
+        return torch.from_dlpack(np.frombuffer(b"a", np.uint8).__dlpack__(max_version=(1, 0))).item() == ord(
+            "a"
+        )
+    except Exception:
+        return False
 
 
 def _why_no_memory(x: Any) -> BridgeError | None:
@@ -130,6 +151,11 @@ def _exchange() -> Exchange | None:
 def _has_memory(x: Any) -> bool:
     offset = x.storage_offset()
     return x.data_ptr() != (offset and offset * x.element_size())
+
+
+def _read_ordinary(x: Any) -> NDArray | None:
+    """The commonest case in one call. No freed storage leaves so high an address."""
+    return _numpy(x) if x.is_cpu and not x.requires_grad and x.data_ptr() > _HIGH_ADDRESS else None
 
 
 def _fits_all(x: Any) -> bool:
@@ -255,7 +281,9 @@ class TorchBackend(Backend):
         if stream is not None:
             default = stream in (_dlpack.LEGACY_STREAM, _dlpack.PER_THREAD_STREAM)
             where = wrapped.device
-            producer = torch.cuda.default_stream(where) if default else torch.cuda.ExternalStream(stream, where)
+            producer = (
+                torch.cuda.default_stream(where) if default else torch.cuda.ExternalStream(stream, where)
+            )
             torch.cuda.current_stream(where).wait_stream(producer)
         return wrapped
 
@@ -264,7 +292,10 @@ class TorchBackend(Backend):
 
     def _pieces(self, x: Any, info: ArrayInfo) -> Iterator[tuple[Any, NDArray]]:
         if info.obstacle is None:
-            yield ..., _memory.view_at(x.data_ptr(), info.shape, info.strides, info.dtype, x.untyped_storage())
+            yield (
+                ...,
+                _memory.view_at(x.data_ptr(), info.shape, info.strides, info.dtype, x.untyped_storage()),
+            )
             return
         for index in _layout.blocks(info.shape, max(1, _LAZY_CHUNK_BYTES // info.dtype.itemsize)):
             part = x.detach()[index]
@@ -285,7 +316,9 @@ class TorchBackend(Backend):
                 for n, snapshot in enumerate(snapshots):
                     if snapshot.device == device:
                         snapshot.record_stream(side)
-                        pinned = torch.empty(snapshot.shape, dtype=snapshot.dtype, device="cpu", pin_memory=True)
+                        pinned = torch.empty(
+                            snapshot.shape, dtype=snapshot.dtype, device="cpu", pin_memory=True
+                        )
                         snapshots[n] = pinned.copy_(snapshot, non_blocking=True)
             events.append(side.record_event())
 
@@ -305,25 +338,30 @@ class TorchBackend(Backend):
         needs_grad = ((_member("requires_grad"), True),)
         if exchange is not None:
             return (
-                Reader("exchange", _numpy_or_bits, plain, exchange),
+                Reader("exchange", _to_view, plain, exchange._replace(standard_export=_numpy)),
                 Reader("exchange", _to_view, needs_grad, exchange),
             )
         on_host = ((_member("is_cpu"), True), (_has_memory, True))
         return (
-            Reader("call", _numpy_or_bits, plain + on_host, fits_all=_fits_all),
+            Reader("call", _read_ordinary, fits_all=_fits_all),
+            Reader("call", _to_view, plain + on_host, fits_all=_fits_all),
             Reader("call", _to_view, needs_grad + on_host, fits_all=_fits_all),
         )
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         exchange = _exchange()
-        return Adopter("exchange", _from_view, exchange.api) if exchange else Adopter("call", _from_view)
+        if exchange is not None:
+            return Adopter("exchange", _from_view, exchange.api)
+        return Adopter("call", _from_ordinary if _dtypes.name_of(dtype) in _ORDINARY else _from_view)
 
     def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:
         plain = type(example) in (torch.Tensor, torch.nn.Parameter)
         return ((_member("is_cpu"), True),) if plain else None
 
     def _blockers(self) -> Sequence[Blocker]:
-        names = "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
+        names = (
+            "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
+        )
         return [
             *(Blocker(torch.Tensor, name) for name in names.split()),
             Blocker(torch.Tensor, "tolist", copies=True),
@@ -350,13 +388,6 @@ class TorchBackend(Backend):
     def _fast_routes(self) -> dict[str, str | None]:
         reason = "it needs the accelerator and a torch that has DLPack's C exchange API"
         return {"C exchange API": None if _exchange() else reason}
-
-
-def _numpy_or_bits(x: Any) -> NDArray:
-    return _numpy(x) if x.dtype in _NUMPY_DTYPES else _to_view(x)
-
-
-_NUMPY_DTYPES = frozenset(dtype for name, dtype in _DTYPES.items() if name in _dtypes.STANDARD)
 
 
 @functools.cache

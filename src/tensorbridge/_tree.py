@@ -1,0 +1,164 @@
+"""Flattening nested containers to a list of leaves, and back.
+
+optree walks plain dicts, lists and tuples. Any other container, and any that is met a second time, is
+left as a leaf for `_Walk` to open. That is what finds cycles, and keeps shared subtrees linear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import optree
+
+from ._containers import Attribute, open_container
+from ._errors import BridgeError, UnsupportedArrayError
+from ._sources import is_array
+
+MAX_DEPTH = 200
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = frozenset({dict, list, tuple})
+
+
+class _Node(NamedTuple):
+    keys: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+    span: slice  # of the leaves
+    spec: optree.PyTreeSpec | None  # None if the children are themselves the leaves
+    nested: dict[int, _Node]  # by position in the span, where the leaves hold None
+    height: int
+
+
+def _too_deep() -> UnsupportedArrayError:
+    return UnsupportedArrayError(f"the tree is nested more than {MAX_DEPTH} levels deep. Flatten it first.")
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.leaves: list[Any] = []
+        self.leaf_types = set(ATOMS)
+        self._inlined: dict[int, Any] = {}
+        self._nodes: dict[int, tuple[Any, _Node | None]] = {}  # None while it is being walked
+
+    def visit(self, x: Any, depth: int) -> _Node | None:
+        """The node for container `x`, or None if it is a leaf."""
+        if id(x) in self._nodes:
+            node = self._nodes[id(x)][1]
+            if node is None:
+                raise UnsupportedArrayError(
+                    f"the tree has a cycle: a {type(x).__name__} contains itself. Remove that reference first."
+                )
+            return node
+        opened = None if type(x) not in _PLAIN and is_array(x) else open_container(x)
+        if opened is None:
+            self.leaf_types.add(type(x))
+            return None
+        if depth >= MAX_DEPTH:
+            raise _too_deep()
+        self._nodes[id(x)] = (x, None)
+        node = self._walk_children(*opened, depth)
+        self._nodes[id(x)] = (x, node)
+        return node
+
+    def _walk_children(
+        self, keys: Sequence[Any], children: Sequence[Any], rebuild: Callable[[list[Any]], Any], depth: int
+    ) -> _Node:
+        spec, height = None, 1
+        kinds = set(map(type, children))
+        if not kinds.isdisjoint(_PLAIN):
+            before = len(self._inlined)
+            children, spec = self._flatten_plain(list(children))
+            kinds = set(map(type, children))
+            height = len(self._inlined) - before  # an upper bound, which is usually enough
+        span = slice(len(self.leaves), len(self.leaves) + len(children))
+        self.leaves += children
+        samples = dict(zip(map(type, children), children, strict=True)) if kinds - self.leaf_types else {}
+        self.leaf_types.update(kind for kind, x in samples.items() if kind not in _PLAIN and is_array(x))
+        levels = None
+        if spec is not None and (depth or height > MAX_DEPTH or not kinds <= self.leaf_types):
+            levels = list(map(len, spec.paths()))
+            height = max(levels, default=1)
+        nested = {}
+        for position, child in enumerate(children if not kinds <= self.leaf_types else ()):
+            level = 1 if levels is None else levels[position]
+            node = None if type(child) in self.leaf_types else self.visit(child, depth + level)
+            if node is not None:
+                nested[position], self.leaves[span.start + position] = node, None
+                height = max(height, level + node.height)
+        if depth + height > MAX_DEPTH:
+            raise _too_deep()
+        return _Node(keys, rebuild, span, spec, nested, height)
+
+    def _flatten_plain(self, children: list[Any]) -> tuple[list[Any], optree.PyTreeSpec]:
+        inlined = self._inlined
+
+        def is_leaf(x: Any) -> bool:
+            if type(x) not in _PLAIN or id(x) in inlined:
+                return True
+            inlined[id(x)] = x
+            return False
+
+        return optree.tree_flatten(children, is_leaf, none_is_leaf=True)
+
+
+class FlatTree:
+    """A tree's leaves, with the means to put other leaves in their places."""
+
+    def __init__(self, tree: Any) -> None:
+        walk = _Walk()
+        try:
+            self._root = walk.visit(tree, 0)
+        except RecursionError:
+            raise _too_deep() from None
+        self.leaves = [tree] if self._root is None else walk.leaves
+
+    def array_positions(self) -> list[int]:
+        return [n for n, leaf in enumerate(self.leaves) if type(leaf) not in ATOMS and is_array(leaf)]
+
+    def rebuild(self, leaves: list[Any]) -> Any:
+        return leaves[0] if self._root is None else _build(self._root, leaves, {})
+
+    def replace(self, positions: Sequence[int], values: Sequence[Any]) -> Any:
+        leaves = list(self.leaves)
+        for position, value in zip(positions, values, strict=True):
+            leaves[position] = value
+        return self.rebuild(leaves)
+
+    def path(self, index: int) -> str:
+        """Where leaf number `index` is, as Python would spell it: ``['layers'][0].weight``."""
+        return (
+            ""
+            if self._root is None
+            else next(path for n, path in _paths(self._root, "", set()) if n == index)
+        )
+
+    def leaves_by_path(self) -> dict[str, Any]:
+        paths = [(0, "")] if self._root is None else _paths(self._root, "", None)
+        return {path: self.leaves[n] for n, path in paths}
+
+    def locate(self, error: BridgeError, index: int, root: str = "tree") -> BridgeError:
+        return type(error)(f"at {root}{self.path(index)}: {error}")
+
+
+def _build(node: _Node, leaves: list[Any], built: dict[int, Any]) -> Any:
+    if id(node) not in built:
+        values = leaves[node.span]
+        for position, child in node.nested.items():
+            values[position] = _build(child, leaves, built)
+        built[id(node)] = node.rebuild(values if node.spec is None else node.spec.unflatten(values))  # type: ignore[arg-type]
+    return built[id(node)]
+
+
+def _paths(node: _Node, prefix: str, visited: set[int] | None) -> Iterator[tuple[int, str]]:
+    """Each leaf's number and path. Given `visited`, a shared subtree is listed only once."""
+    if visited is not None:
+        visited.add(id(node))
+    below = [(n,) for n in range(len(node.keys))] if node.spec is None else node.spec.paths()
+    for position, (first, *rest) in enumerate(below):
+        keys = (node.keys[first], *rest)
+        path = prefix + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in keys)
+        child = node.nested.get(position)
+        if child is None:
+            yield node.span.start + position, path
+        elif visited is None or id(child) not in visited:
+            yield from _paths(child, path, visited)

@@ -1,0 +1,99 @@
+"""The arrays that are converted."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes, _memory
+from .._api import convert
+from .._dtypes import DType, NDArray
+from .._errors import InvalidArgumentError, UnsupportedArrayError, check_choice
+from .._sync._fetch import wait
+
+LAYOUTS = (
+    "dense",
+    "transposed",
+    "stepped",
+    "reversed",
+    "channel-flip",
+    "nhwc-to-nchw",
+    "nchw-to-nhwc",
+    "misaligned",
+    "byte-swapped",
+    "read-only",
+)
+_PERMUTATIONS = {"transposed": (1, 0), "nhwc-to-nchw": (0, 3, 1, 2), "nchw-to-nhwc": (0, 2, 3, 1)}
+_SLICES = {
+    "stepped": np.s_[:, ::2],
+    "reversed": np.s_[::-1, ::-1],
+    "channel-flip": np.s_[..., ::-1],
+    "misaligned": np.s_[1:],
+}
+_NUMPY_ONLY = ("reversed", "channel-flip", "byte-swapped", "read-only")
+_PATTERN = 8191  # a prime, so that no shape lines up with it and hides a wrong order
+
+
+def parse_size(size: int | str) -> int:
+    """Read 4096, "64KiB" or "1.5G". All units are powers of 1024."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", str(size).strip().lower())
+    nbytes = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if nbytes < 1:
+        raise InvalidArgumentError(f"{size!r} is not a size. Pass bytes, as in 4096, 64KiB or 1GiB.")
+    return nbytes
+
+
+def _base_shape(layout: str, count: int) -> tuple[int, ...]:
+    if layout == "misaligned":
+        return (count + 1,)
+    if layout in ("channel-flip", "nhwc-to-nchw", "nchw-to-nhwc"):
+        side = max(1, min(512, math.isqrt(count // 3)))
+        images = max(1, count // (3 * side * side))
+        return (images, 3, side, side) if layout == "nchw-to-nhwc" else (images, side, side, 3)
+    rows = 1 << (count.bit_length() - 1) // 2
+    return (rows, count // rows * (2 if layout == "stepped" else 1))
+
+
+def _base(layout: str, nbytes: int, dtype: DType) -> NDArray:
+    base = _memory.empty(_base_shape(layout, max(1, nbytes // dtype.itemsize)), dtype)
+    pattern = np.random.default_rng(0).integers(0, 2 if dtype.kind == "b" else 100, _PATTERN).astype(dtype)
+    flat = base.reshape(-1)
+    whole = flat.size // _PATTERN * _PATTERN
+    flat[:whole].reshape(-1, _PATTERN)[...] = pattern
+    flat[whole:] = pattern[: flat.size - whole]
+    return base
+
+
+def _view(x: Any, layout: str) -> Any:
+    if layout in _PERMUTATIONS:
+        return (x.permute if hasattr(x, "permute") else x.transpose)(_PERMUTATIONS[layout])
+    if layout == "byte-swapped":
+        return x.byteswap(inplace=True).view(x.dtype.newbyteorder())
+    if layout == "read-only":
+        return _memory.read_only(x)
+    return x[_SLICES[layout]] if layout in _SLICES else x
+
+
+def can_exist(source: str, layout: str) -> bool:
+    if source == "numpy" or layout == "dense":
+        return True
+    return source in ("torch", "cupy") and layout not in _NUMPY_ONLY
+
+
+def make_input(
+    source: str, size: int | str, dtype: Any = "float32", layout: str = "dense", device: str | None = None
+) -> tuple[Any, NDArray]:
+    """A finished array of `source` with about `size` bytes of values, and those values in NumPy."""
+    check_choice("layout", layout, LAYOUTS)
+    if not can_exist(source, layout):
+        raise UnsupportedArrayError(f"{source} has no {layout} arrays. Use numpy as the source.")
+    base = _base(layout, parse_size(size), _dtypes.resolve(dtype))
+    own = _memory.empty(base.shape, base.dtype)
+    own[...] = base
+    x = convert(own, source, device=device, donate=True)
+    if source == "torch":
+        x = x.clone()  # memory of torch's own, as users' tensors have
+    return wait(_view(x, layout)), base if layout == "byte-swapped" else _view(base, layout)

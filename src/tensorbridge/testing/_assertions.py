@@ -1,0 +1,131 @@
+"""Assertions across frameworks, and on what a block of code cost."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._api import to_numpy
+from .._dtypes import NDArray
+from .._sources import is_array
+from .._sync._report import Site
+from .._sync._watch import watch
+from .._tree import FlatTree
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def _pairs(actual: Any, expected: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Corresponding leaves with their path. Opposite an array, a nested list is one array."""
+    if is_array(actual) or is_array(expected):
+        yield "", actual, expected
+        return
+    trees = FlatTree(actual), FlatTree(expected)
+    ours, theirs = (tree.leaves_by_path() for tree in trees)
+    if ours.keys() != theirs.keys():
+        raise AssertionError(
+            f"the trees differ at: {', '.join(sorted(ours.keys() ^ theirs.keys())) or 'the root'}"
+        )
+    for path, leaf in ours.items():
+        yield path, leaf, theirs[path]
+
+
+def _comparable(array: NDArray) -> NDArray:
+    return array.astype(np.float32) if _dtypes.name_of(array.dtype) in _dtypes.EXTENDED else array
+
+
+def _compare(
+    actual: Any, expected: Any, check_dtype: bool, check: Callable[[NDArray, NDArray, str], None]
+) -> None:
+    for path, ours, theirs in _pairs(actual, expected):
+        where = f" at {path}" if path else ""
+        if not any(is_array(leaf) or isinstance(leaf, _NUMBERS) for leaf in (ours, theirs)):
+            if ours != theirs:
+                raise AssertionError(f"values differ{where}: {ours!r} != {theirs!r}")
+            continue
+        if ours is None or theirs is None:
+            raise AssertionError(f"only one side is None{where}")
+        a, b = to_numpy(ours, sync="allow"), to_numpy(theirs, sync="allow")
+        if a.shape != b.shape:
+            raise AssertionError(f"shapes differ{where}: {a.shape} != {b.shape}")
+        # Python numbers and lists have no dtype of their own.
+        if (
+            check_dtype
+            and is_array(ours)
+            and is_array(theirs)
+            and _dtypes.name_of(a.dtype) != _dtypes.name_of(b.dtype)
+        ):
+            raise AssertionError(
+                f"dtypes differ{where}: {a.dtype} != {b.dtype}. Pass check_dtype=False to allow it."
+            )
+        check(a, b, where.strip())
+
+
+def assert_equal(actual: Any, expected: Any, /, *, check_dtype: bool = True) -> None:
+    """Assert that two arrays or trees, of any frameworks, have the same shapes, dtypes and values.
+
+    NaN equals NaN. Nothing is broadcast.
+    """
+
+    def check(a: NDArray, b: NDArray, where: str) -> None:
+        np.testing.assert_array_equal(_comparable(a), _comparable(b), err_msg=where)
+
+    _compare(actual, expected, check_dtype, check)
+
+
+def _epsilon(array: NDArray) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(_dtypes.native(array.dtype)).eps) if _dtypes.is_inexact(array.dtype) else 0.0
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    /,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    check_dtype: bool = True,
+) -> None:
+    """Like `assert_equal`, within ``atol + rtol * abs(expected)``.
+
+    Both default to the coarser dtype's epsilon to the power 2/3: 2.4e-5 for float32, 3.7e-11 for float64.
+    """
+
+    def check(a: NDArray, b: NDArray, where: str) -> None:
+        default = max(_epsilon(a), _epsilon(b)) ** (2 / 3)
+        relative, absolute = (default if given is None else given for given in (rtol, atol))
+        if relative or absolute:
+            np.testing.assert_allclose(_comparable(a), _comparable(b), relative, absolute, err_msg=where)
+        else:
+            np.testing.assert_array_equal(_comparable(a), _comparable(b), err_msg=where)
+
+    _compare(actual, expected, check_dtype, check)
+
+
+@contextlib.contextmanager
+def _forbid(what: str, offends: Callable[[Site], bool]) -> Iterator[None]:
+    with watch(max_events=0) as watching:
+        yield
+    report = watching.report()
+    offending = tuple(filter(offends, report.sites))
+    if offending:
+        raise AssertionError(
+            f"the block was to make no {what}. {dataclasses.replace(report, sites=offending)}"
+        )
+
+
+def no_copy() -> contextlib._GeneratorContextManager[None]:
+    """Fail, naming the lines, if the block copies or transfers an array in any way that `watch` sees."""
+    return _forbid("copy", lambda site: site.copied > 0)
+
+
+def no_sync() -> contextlib._GeneratorContextManager[None]:
+    """Fail, naming the lines, if the block makes the host wait without saying that it is meant."""
+    return _forbid("implicit sync", lambda site: site.implicit > 0)

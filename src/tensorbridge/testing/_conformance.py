@@ -1,0 +1,180 @@
+"""The contract, as checks that any backend must pass."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes, _memory
+from .._api import convert, explain, to_numpy
+from .._errors import BackendUnavailableError, CopyRequiredError, DeviceError, UnsupportedDtypeError
+from .._overlap import shares_memory
+from .._sources import backend_of
+from .._sync._fetch import fetch, is_ready, wait
+from .._sync._policy import policy
+from ..backends import _registry
+from ..backends._protocol import Backend
+from ._awkward import awkward_arrays
+
+
+def why_unusable(name: str) -> str | None:
+    try:
+        _registry.get(name).resolve_device(None)
+    except (BackendUnavailableError, DeviceError) as error:
+        return str(error)
+    return None
+
+
+def installed_backends() -> list[str]:
+    """The backends that can make an array on this machine, plug-ins included. It imports them."""
+    return [name for name in _registry.names() if _registry.is_installed(name) and why_unusable(name) is None]
+
+
+def _require(condition: object, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)
+
+
+def _same_bits(x: Any, expected: Any) -> bool:
+    back, expected = to_numpy(x), expected.astype(_dtypes.native(expected.dtype))
+    return (back.shape, _dtypes.native(back.dtype)) == (expected.shape, expected.dtype) and (
+        back.astype(expected.dtype).tobytes() == expected.tobytes()
+    )
+
+
+def _held_dtypes(backend: Backend) -> list[str]:
+    held = backend.capabilities().dtypes
+    return [
+        name
+        for name in _dtypes.NUMERIC
+        if (held is None or name in held) and _dtypes.from_name(name) is not None
+    ]
+
+
+def _ramp(backend: Backend) -> Any:
+    held = _held_dtypes(backend)
+    return awkward_arrays("float32" if "float32" in held else held[0], (64, 64))["dense"]
+
+
+def _every_bit_arrives(backend: Backend) -> None:
+    random = np.random.default_rng(0)
+    for name in _held_dtypes(backend):
+        array = _memory.empty((5, 16), name)
+        array.view(np.uint8)[...] = random.integers(0, 2 if name == "bool" else 256, (5, 16 * array.itemsize))
+        _require(_same_bits(convert(array, backend.name), array), f"{name} does not come back unchanged")
+
+
+def _every_layout_arrives(backend: Backend) -> None:
+    for name in _held_dtypes(backend):
+        for kind, array in awkward_arrays(name).items():
+            result = convert(array, backend.name)
+            _require(backend_of(result) == backend.name, f"owns() does not recognise the result for {name}")
+            _require(_same_bits(result, array), f"a {kind} {name} array does not come back unchanged")
+
+
+def _plans_are_true(backend: Backend) -> None:
+    for kind, array in awkward_arrays(_ramp(backend).dtype).items():
+        for copy in (None, True, False) if array.size else ():
+            try:
+                plan = explain(array, backend.name, copy=copy)
+            except CopyRequiredError:
+                continue
+            shared = shares_memory(array, convert(array, backend.name, copy=copy))
+            _require(
+                shared == plan.shares,
+                f"a {kind} array with copy={copy}: planned {plan.route}, shared={shared}",
+            )
+
+
+def _copies_are_independent(backend: Backend) -> None:
+    array = _ramp(backend)
+    expected = array.copy()
+    result = convert(array, backend.name, copy=True)
+    array[...] = 0
+    _require(_same_bits(result, expected), "a write to the source shows in a copy")
+    _require(
+        not shares_memory(result, convert(result, backend.name, copy=True)),
+        "copy=True shares within the backend",
+    )
+
+
+def _views_outlive_their_sources(backend: Backend) -> None:
+    expected = _ramp(backend)
+    view = to_numpy(convert(_ramp(backend), backend.name, donate=True))
+    gc.collect()
+    churn = [convert(np.zeros_like(expected), backend.name) for _ in range(32)]
+    _require(np.array_equal(view, expected) and churn, "a view changed after its source was dropped")
+
+
+def _memory_is_released(backend: Backend) -> None:
+    array = _ramp(backend).copy()
+    alive = weakref.ref(array)
+    wait(convert(array, backend.name, copy=True))
+    del array
+    gc.collect()
+    _require(alive() is None, "a copy keeps its source alive")
+
+
+def _promises_are_kept(backend: Backend) -> None:
+    access = backend.capabilities().access
+    frozen = np.frombuffer(_ramp(backend).tobytes(), _ramp(backend).dtype)
+    if access != "flagged":
+        _require(
+            not shares_memory(frozen, convert(frozen, backend.name)), "read-only memory is shared by default"
+        )
+    if access == "immutable":
+        x = convert(_ramp(backend), backend.name)
+        view = to_numpy(x)
+        _require(
+            not (view.flags.writeable and shares_memory(view, x)), "an immutable array gives a writable view"
+        )
+
+
+def _own_arrays_pass_through(backend: Backend) -> None:
+    x = convert(_ramp(backend), backend.name)
+    _require(
+        convert(x, backend.name) is x and convert(x, x) is x,
+        "an array with nothing to change is not returned",
+    )
+    _require(is_ready(wait(x)), "an array is not ready after wait()")
+    _require(np.array_equal(fetch(x).result(), _ramp(backend)), "fetch() gives other values")
+
+
+def _other_dtypes_are_refused(backend: Backend) -> None:
+    for name in set(_dtypes.STANDARD) - set(_held_dtypes(backend)):
+        try:
+            convert(np.zeros(2), backend.name, dtype=name)
+        except UnsupportedDtypeError:
+            continue
+        raise AssertionError(f"{name} is accepted, though capabilities() does not list it")
+
+
+_CHECKS: tuple[Callable[[Backend], None], ...] = (
+    _every_bit_arrives,
+    _every_layout_arrives,
+    _plans_are_true,
+    _copies_are_independent,
+    _views_outlive_their_sources,
+    _memory_is_released,
+    _promises_are_kept,
+    _own_arrays_pass_through,
+    _other_dtypes_are_refused,
+)
+
+
+def check_backend(name: str) -> None:
+    """Run the conformance suite on a registered backend. Raises an AssertionError that lists every failure."""
+    backend = _registry.get(name)
+    failures = []
+    for check in _CHECKS:
+        try:
+            with policy(sync="allow"):
+                check(backend)
+        except Exception as error:
+            failures.append(f"{check.__name__.strip('_').replace('_', ' ')}: {type(error).__name__}: {error}")
+    if failures:
+        raise AssertionError("\n  ".join([f"the backend {name!r} does not conform:", *failures]))
