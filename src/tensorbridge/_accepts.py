@@ -44,9 +44,7 @@ def accepts(
     options: those of `convert`, for the arguments.
     """
     if not isinstance(backend, str):
-        raise InvalidArgumentError(
-            f'accepts needs the name of a backend, as in @accepts("numpy"), not {backend!r}.'
-        )
+        raise InvalidArgumentError(f'accepts needs the name of a backend, as in @accepts("numpy"), not {backend!r}.')
     if not _registry.is_known(backend):
         _registry.get(backend)
     check_choice("grad", grad, (False, True))
@@ -56,9 +54,7 @@ def accepts(
             f"grad=True needs a function written in one of: {', '.join(_registry.DIFFERENTIABLE)}. "
             f"{backend} cannot differentiate it."
         )
-    written, ignored = (
-        frozenset([names] if isinstance(names, str) else names) for names in (inplace, ignore)
-    )
+    written, ignored = (frozenset([names] if isinstance(names, str) else names) for names in (inplace, ignore))
 
     def decorate(function: Any) -> Any:
         if isinstance(function, staticmethod | classmethod):

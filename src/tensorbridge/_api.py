@@ -95,7 +95,7 @@ def _converter(name: str, summary: str) -> Converter[Any]:
         donate: bool = False,
         sync: Mode | None = None,
     ) -> Any:
-        plain = dtype is device is writable is sync is None and donate is False and order is _ANY_ORDER
+        plain = dtype is device is writable is None and sync is None and donate is False and order is _ANY_ORDER
         if plain and accelerator is None and (copy is None or copy is False):
             entry = (by_default if copy is None else without_copy).get(type(x))
             if entry is not None and (result := replay(entry, x)) is not None:

@@ -91,9 +91,7 @@ class Call:
         for key, value in arguments:
             if type(value) not in ATOMS and contract.name_of(key) not in contract.ignore:
                 self._collect(key, value)
-        native = all(
-            each.backend is not None and each.backend.name == contract.backend for each in self.inputs
-        )
+        native = all(each.backend is not None and each.backend.name == contract.backend for each in self.inputs)
         self.is_native = not self.inputs or (native and not contract.changes_native)
         if self.is_native:
             self._learn(type(each.array) for each in self.inputs)
@@ -118,9 +116,7 @@ class Call:
         return self.contract.name_of(each.argument) + self._trees[each.argument].path(each.position)
 
     def locate(self, inputs: Sequence[Input]) -> Callable[[BridgeError, int], BridgeError]:
-        return lambda error, n: type(error)(
-            f"in argument {self.describe(inputs[n])} of {self.contract.name}: {error}"
-        )
+        return lambda error, n: type(error)(f"in argument {self.describe(inputs[n])} of {self.contract.name}: {error}")
 
     def _choose_example(self) -> Input:
         contract = self.contract
@@ -198,9 +194,7 @@ class Call:
 
     def convert_inputs(self, loans: contextlib.ExitStack) -> list[Any]:
         contract = self.contract
-        loan_options = {
-            name: value for name, value in contract.options.items() if name not in ("writable", "donate")
-        }
+        loan_options = {name: value for name, value in contract.options.items() if name not in ("writable", "donate")}
         lent = {}
         for n, each in enumerate(self.inputs):
             if contract.name_of(each.argument) in contract.inplace and id(each.array) not in lent:
@@ -210,9 +204,7 @@ class Call:
                     raise self.locate(self.inputs)(error, n) from error
                 lent[id(each.array)] = loan
                 self._lent[id(loan)] = (loan, each.array)
-        converted = self.to_callee(
-            self.inputs, [None if id(i.array) in lent else i.array for i in self.inputs]
-        )
+        converted = self.to_callee(self.inputs, [None if id(i.array) in lent else i.array for i in self.inputs])
         return [lent.get(id(each.array), new) for each, new in zip(self.inputs, converted, strict=True)]
 
     def invoke(self, arrays: Sequence[Any], function: Callable[..., Any] | None = None) -> Any:
@@ -225,16 +217,11 @@ class Call:
         kwargs = {name: rebuilt.get(name, value) for name, value in self._kwargs.items()}
         return (function or self.contract.function)(*args, **kwargs)
 
-    def to_caller(
-        self, arrays: Sequence[Any], locate: Callable[[BridgeError, int], BridgeError]
-    ) -> list[Any]:
+    def to_caller(self, arrays: Sequence[Any], locate: Callable[[BridgeError, int], BridgeError]) -> list[Any]:
         contract, target = self.contract, self.target
         resolved = _targets.resolve(target)
         options: dict[str, Any] = {"sync": contract.options.get("sync")}
-        if (
-            resolved.backend.capabilities().access != "immutable"
-            and resolved.backend.name != contract.backend
-        ):
+        if resolved.backend.capabilities().access != "immutable" and resolved.backend.name != contract.backend:
             options["writable"] = True  # as a result of the caller's own framework would be
         if all(backend is None or backend._on_host(x) for x in arrays for backend in [_registry.find(x)]):
             options["sync"] = "allow"  # waiting for the function's own result is what calling it means
@@ -252,9 +239,7 @@ class Call:
             lambda error, n: tree.locate(error, positions[n], f"the result of {self.contract.name}"),
         )
         homecoming = zip(arrays, converted, strict=True)
-        return tree.replace(
-            positions, [self._lent[id(x)][1] if new is None else new for x, new in homecoming]
-        )
+        return tree.replace(positions, [self._lent[id(x)][1] if new is None else new for x, new in homecoming])
 
 
 def _home(each: Input) -> tuple[str, Device | None]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from . import _dtypes, _options, _targets
+from . import _dtypes, _memory, _options, _targets
 from ._execute import Job, execute
 from ._options import Options
 from ._plan import make_plan
@@ -30,9 +30,7 @@ def prepare(x: Any, target: Target, options: Options) -> Job:
 
 def _asks_nothing(x: Any, target: Target, options: Options) -> bool:
     stays = target.device is None or target.device == target.backend.device_of(x)
-    return (
-        stays and not options.copy and options.dtype is None and options.order == "K" and not options.writable
-    )
+    return stays and not options.copy and options.dtype is None and options.order == "K" and not options.writable
 
 
 def plan_call(x: Any, to: Any, given: Mapping[str, Any]) -> Job:
@@ -51,13 +49,23 @@ def run(job: Job, *, settled: bool = False) -> Any:
     lossy = steps.narrows and _dtypes.is_inexact(steps.dtype)
     if lossy:
         _policy.refuse_lossy(job.info.dtype, steps.dtype, job.target.capabilities())
-    if settled or (plan.syncs is False and not _events.observers):
-        result = execute(job)
-    else:
-        result = _run_observed(job)
+    unobserved = settled or (plan.syncs is False and not _events.observers)
+    result = execute(_with_address(job)) if unobserved else _run_observed(job)
     if lossy:
         _policy.warn_lossy(job.info.dtype, steps.dtype, job.target.capabilities())
     return result
+
+
+def _with_address(job: Job) -> Job:
+    """Unfinished work has no address yet, and was planned as if well placed. Wait, and plan on the facts."""
+    info = job.info
+    if info.address is not None or info.obstacle or not info.device.is_host or job.plan.route in ("identity", "native"):
+        return job
+    job.source.wait(job.array)
+    view, hub = job.source.export(job.array), _registry.get("numpy")
+    info = info._replace(strides=view.strides, address=_memory.address_of(view))
+    plan = make_plan(info, hub.capabilities(), job.target.capabilities(), job.plan._steps.device, job.options)
+    return job._replace(array=view, source=hub, info=info, plan=plan)
 
 
 def _run_observed(job: Job) -> Any:
@@ -65,6 +73,7 @@ def _run_observed(job: Job) -> Any:
     started = time.perf_counter()
     with _events.Quiet() as outermost:
         synced = outermost and job.plan.syncs is not False and _waiting.settle([job], op, job.options.sync)
+        job = _with_address(job)
         result = execute(job)
     record([job], op, time.perf_counter() - started, synced)
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import _convert, _options, _routes, _targets
@@ -51,7 +51,7 @@ def convert_leaves(
     target = _targets.resolve(to, options.device)
     jobs: dict[int, Job] = {}
     twins: dict[int, int] = {}
-    first_seen: dict[Hashable, int] = {}
+    first_seen: dict[object, int] = {}
     for n in remaining:
         leaf = leaves[n]
         if type(leaf) in ATOMS or not is_array(leaf):
@@ -74,7 +74,7 @@ def convert_leaves(
     return results
 
 
-def _identity(job: Job) -> Hashable:
+def _identity(job: Job) -> tuple[Any, ...]:
     """Equal for tied weights, which a state_dict gives as separate objects over one memory."""
     info = job.info
     if not (_routes.ties_by_address(job) and info.address and info.obstacle is None and 0 not in info.shape):
@@ -90,7 +90,7 @@ def _identity(job: Job) -> Hashable:
     )
 
 
-def _variety(job: Job) -> Hashable:
+def _variety(job: Job) -> tuple[Any, ...]:
     """Leaves that agree in this follow the same cached route, so only one of them need be remembered."""
     info = job.info
     return (type(job.original), info.dtype, info.shape, info.strides, (info.address or 0) % 64, info.access)

@@ -64,9 +64,7 @@ def _cast(out: NDArray, values: NDArray) -> None:
 
 
 def cast_error(source: DType, target: DType, error: Exception) -> UnsupportedDtypeError:
-    return UnsupportedDtypeError(
-        f"cannot cast {source} to {target} ({error}). Clean or encode the values first."
-    )
+    return UnsupportedDtypeError(f"cannot cast {source} to {target} ({error}). Clean or encode the values first.")
 
 
 def _check_fit(narrow: NDArray, wide: NDArray, remedy: str) -> None:

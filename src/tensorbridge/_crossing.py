@@ -134,17 +134,14 @@ class Crossing:
             found = self._infer(specs) if declare is None else self._ask(declare, specs)
             narrowing = self._caller.capabilities().narrowing
             self._specs[key] = [
-                spec._replace(dtype=_dtypes.resolve(narrowing.get(spec.dtype.name, spec.dtype)))
-                for spec in found
+                spec._replace(dtype=_dtypes.resolve(narrowing.get(spec.dtype.name, spec.dtype))) for spec in found
             ]
         return self._specs[key]
 
     def _ask(self, declare: Any, specs: Sequence[Spec]) -> list[Spec]:
         declared = self._call.invoke(self._all_inputs(specs, self._constants), declare)
         tree = FlatTree(
-            optree.tree_map(
-                lambda x: _Declared(x) if _is_declaration(x) else x, declared, is_leaf=_is_declaration
-            )
+            optree.tree_map(lambda x: _Declared(x) if _is_declaration(x) else x, declared, is_leaf=_is_declaration)
         )
         positions = [n for n, leaf in enumerate(tree.leaves) if isinstance(leaf, _Declared)]
         self._results = (tree, positions)
@@ -186,13 +183,9 @@ class Crossing:
         """The gradients of the inexact inputs only."""
         hosts = [np.asarray(x) for x in arrays]
         _, pullback = self._vjp(hosts, keep_structure=False, sync="allow")
-        gradients = pullback(
-            [None if cotangent is None else np.asarray(cotangent) for cotangent in cotangents]
-        )
+        gradients = pullback([None if cotangent is None else np.asarray(cotangent) for cotangent in cotangents])
         return [
-            np.zeros_like(x)
-            if gradient is None
-            else convert(gradient, "numpy", dtype=x.dtype, copy=True, sync="allow")
+            np.zeros_like(x) if gradient is None else convert(gradient, "numpy", dtype=x.dtype, copy=True, sync="allow")
             for gradient, x in zip(gradients, hosts, strict=True)
             if _dtypes.is_inexact(x.dtype)
         ]
@@ -201,6 +194,4 @@ class Crossing:
 def _has_shape(array: NDArray, spec: Spec) -> bool:
     if spec.shape is None:
         return True
-    return array.ndim == len(spec.shape) and all(
-        n in (None, m) for n, m in zip(spec.shape, array.shape, strict=True)
-    )
+    return array.ndim == len(spec.shape) and all(n in (None, m) for n, m in zip(spec.shape, array.shape, strict=True))

@@ -6,9 +6,12 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from . import _dtypes, _memory
 from ._dtypes import DType, NDArray
 from ._errors import UnsupportedArrayError, UnsupportedDtypeError
+from ._native import accelerator
 
 CPU, CUDA, CUDA_PINNED, ROCM_PINNED, CUDA_MANAGED = 1, 2, 3, 11, 13
 HOST_TYPES = (CPU, CUDA_PINNED, ROCM_PINNED)
@@ -17,6 +20,7 @@ LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _EXTENDED_CODES = {"bfloat16": 4} | {name: 7 + n for n, name in enumerate(_dtypes.FLOAT8)}
 _READ_ONLY = 1
+_NUMPY_DELETER_NEEDS_GIL = np.__version__.startswith(("1.23.", "1.24."))
 # A capsule borrows its name, so these must outlive every capsule.
 _USED_NAMES = {b"dltensor": b"used_dltensor", b"dltensor_versioned": b"used_dltensor_versioned"}
 
@@ -130,6 +134,24 @@ def to_view(capsule: object) -> NDArray:
     mark_used(capsule)
     owner = _Owner(managed)
     return _memory.view_at(tensor.address, shape, strides, dtype, owner, writable=not is_read_only(managed))
+
+
+def from_view(view: NDArray) -> object:
+    """A legacy capsule of any numeric view, read-only or not, whose deleter is safe on any thread."""
+    code = type_code(view.dtype)[0]
+    capsule = None if accelerator is None else accelerator.to_capsule(view, code)
+    if capsule is not None:
+        return capsule
+    view = _memory.for_import(view)
+    # NumPy exports neither bfloat16 nor, before 1.25, bool.
+    capsule = (view if code in (0, 1, 2, 5) else _memory.as_bits(view)).__dlpack__()
+    managed = managed_tensor(capsule)
+    managed.tensor.code = code
+    if _NUMPY_DELETER_NEEDS_GIL:
+        from ._deferred import defer_deleter
+
+        defer_deleter(managed)
+    return capsule
 
 
 def request(producer: Any, **options: Any) -> object:

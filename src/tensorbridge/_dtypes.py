@@ -76,8 +76,7 @@ def resolve(dtype: Any) -> DType:
         found = from_framework(dtype)
     if found is None:
         raise UnsupportedDtypeError(
-            f"dtype={dtype!r} is not a known dtype. Pass a framework's dtype object, "
-            f"or one of: {', '.join(NUMERIC)}."
+            f"dtype={dtype!r} is not a known dtype. Pass a framework's dtype object, or one of: {', '.join(NUMERIC)}."
         )
     return found
 

@@ -11,7 +11,7 @@ from . import _copy, _dlpack, _dtypes, _layout, _memory, _plan
 from ._dtypes import NDArray
 from ._options import Options
 from ._plan import Plan
-from .backends._protocol import ArrayInfo, Backend
+from .backends._protocol import ArrayInfo, Backend, Capabilities
 
 
 class Job(NamedTuple):
@@ -57,18 +57,7 @@ def _share(job: Job) -> NDArray:
     job.source.wait(job.array)
     if 0 in job.info.shape:
         return _memory.allocate(job.info.shape, job.info.dtype)
-    view = job.source.export(job.array)
-    if job.info.address is None:
-        _check_late(job, ArrayInfo.of_view(job.info.backend, view))
-    return view
-
-
-def _check_late(job: Job, info: ArrayInfo) -> None:
-    """The address of unfinished work is known only after the wait."""
-    capabilities = job.target.capabilities()
-    obstacles = list(_plan.layout_obstacles(info, capabilities))
-    if obstacles:
-        raise _plan.copy_required(info, capabilities, obstacles, job.plan.nbytes)
+    return job.source.export(job.array)
 
 
 def _gather(job: Job) -> NDArray:
@@ -98,7 +87,7 @@ def _gather(job: Job) -> NDArray:
     return out
 
 
-def alignment_for(capabilities: _plan.Capabilities) -> int:
+def alignment_for(capabilities: Capabilities) -> int:
     """A NumPy result is an ordinary array that owns its data. Others get memory any backend adopts."""
     return 1 if capabilities.layout == "any" else max(capabilities.alignment, _memory.ALIGNMENT)
 
@@ -133,6 +122,9 @@ def _hand_over(job: Job) -> Any:
     if tensor.device_type == _dlpack.CUDA_MANAGED:
         tensor.device_type = _dlpack.CUDA  # it is valid device memory, and only CuPy knows the other label
     if job.info.address is None and not steps.source_copies:
-        _check_late(job, job.info._replace(address=tensor.address))
+        # Only the export, which waits, tells where this array starts.
+        obstacles = list(_plan.layout_obstacles(job.info._replace(address=tensor.address), target.capabilities()))
+        if obstacles:
+            raise _plan.copy_required(job.info, target.capabilities(), obstacles, job.plan.nbytes)
     result = target.adopt_dlpack(capsule, steps.device)
     return target.transform(result, steps.dtype, steps.order, steps.device) if steps.target_copies else result

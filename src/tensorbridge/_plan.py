@@ -82,9 +82,7 @@ class Obstacle(NamedTuple):
     remedy: str = ""
 
 
-def make_plan(
-    info: ArrayInfo, source: Capabilities, target: Capabilities, device: Device, options: Options
-) -> Plan:
+def make_plan(info: ArrayInfo, source: Capabilities, target: Capabilities, device: Device, options: Options) -> Plan:
     """Decide how the array described by `info` reaches `target` on `device`."""
     same = info.backend == target.name and not info.fresh
     requested = list(_requested_changes(info, device, options))
@@ -126,17 +124,13 @@ def make_plan(
 
     shares = copies == 0
     writable = (
-        target.access != "immutable"
-        and options.writable is not False
-        and not (shares and info.access in _PROTECTED)
+        target.access != "immutable" and options.writable is not False and not (shares and info.access in _PROTECTED)
     )
     reasons = tuple(obstacle.cause for obstacle in obstacles)
     return Plan(info.backend, target.name, shares, copies, nbytes, writable, syncs, route, reasons, steps)
 
 
-def copy_required(
-    info: ArrayInfo, target: Capabilities, obstacles: list[Obstacle], nbytes: int
-) -> CopyRequiredError:
+def copy_required(info: ArrayInfo, target: Capabilities, obstacles: list[Obstacle], nbytes: int) -> CopyRequiredError:
     causes = "; ".join(obstacle.cause for obstacle in obstacles)
     remedy = obstacles[0].remedy if len(obstacles) == 1 else ""
     return CopyRequiredError(
@@ -174,9 +168,7 @@ def _obstacles(
     if options.copy is None and not info.fresh:
         found += _ownership_obstacles(info, target, options)
     if options.dtype is None and steps.narrows:
-        found.append(
-            Obstacle(f"{target.name} narrows {info.dtype} to {steps.dtype}", target.narrowing_remedy)
-        )
+        found.append(Obstacle(f"{target.name} narrows {info.dtype} to {steps.dtype}", target.narrowing_remedy))
     elif options.dtype is None and steps.dtype != info.dtype:
         found.append(Obstacle("its bytes are not in this machine's order"))
     if _dtypes.name_of(steps.dtype) in target.copied_dtypes:

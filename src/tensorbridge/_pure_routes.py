@@ -47,9 +47,7 @@ def _finisher(job: Job, view: NDArray) -> Callable[[NDArray], Any] | None:
     alignment = job.target.capabilities().alignment
 
     def adopt_if_fit(view: NDArray) -> Any:
-        fits = _memory.address_of(view) % alignment == 0 and all(
-            ask() == answer for ask, answer in adopter.guards
-        )
+        fits = _memory.address_of(view) % alignment == 0 and all(ask() == answer for ask, answer in adopter.guards)
         return adopter.call(view) if fits and view.size else None
 
     return adopt_if_fit if alignment > 1 or adopter.guards else adopter.call

@@ -7,7 +7,6 @@ order that _native/accelerator.h lists. Without it, _pure_routes follows the rou
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -145,9 +144,7 @@ def _callable(guards: tuple[Guard, ...]) -> tuple[Guard, ...]:
     """The accelerator reads a descriptor directly. Python needs something to call."""
     if accelerator is not None:
         return guards
-    return tuple(
-        (probe.__get__ if inspect.isdatadescriptor(probe) else probe, answer) for probe, answer in guards
-    )
+    return tuple((probe.__get__ if hasattr(probe, "__set__") else probe, answer) for probe, answer in guards)
 
 
 def _prepared(reader: Reader) -> tuple[Any, ...]:
@@ -186,9 +183,7 @@ def replay_in_python(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
     """The result of a cached route, or None. Options that are not plainly valid are left to the planner."""
     copy, writable, donate = given.get("copy"), given.get("writable"), given.get("donate", False)
     dtype, device = given.get("dtype"), given.get("device")
-    if not (
-        given.keys() <= _OPTION_NAMES and {type(copy), type(writable)} <= _FLAG_TYPES and type(donate) is bool
-    ):
+    if not (given.keys() <= _OPTION_NAMES and {type(copy), type(writable)} <= _FLAG_TYPES and type(donate) is bool):
         return None
     try:
         slots = tables[to if _names_target(to) else type(to)]

@@ -40,9 +40,7 @@ def write(path: PathLike, text: str) -> None:
 
 
 def damaged(path: PathLike, why: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"cannot read {path}: {why}. Check the path, or produce the file again with --json."
-    )
+    return InvalidArgumentError(f"cannot read {path}: {why}. Check the path, or produce the file again with --json.")
 
 
 def read(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
@@ -76,9 +74,7 @@ def _matches(value: object, annotation: Any) -> bool:
 def field(path: PathLike, document: dict[str, Any], name: str, annotation: Any, where: str = "") -> Any:
     value = document.get(name)
     if not _matches(value, annotation):
-        raise damaged(
-            path, f"{where}{name} is {value!r}" if name in document else f"{where}{name} is missing"
-        )
+        raise damaged(path, f"{where}{name} is {value!r}" if name in document else f"{where}{name} is missing")
     return value
 
 
@@ -89,7 +85,5 @@ def records(path: PathLike, document: dict[str, Any], name: str, kind: type[_Rec
     for n, row in enumerate(field(path, document, name, list)):
         if not isinstance(row, dict):
             raise damaged(path, f"{name}[{n}] is {row!r}")
-        found.append(
-            kind(**{key: field(path, row, key, hint, f"{name}[{n}].") for key, hint in annotations.items()})
-        )
+        found.append(kind(**{key: field(path, row, key, hint, f"{name}[{n}].") for key, hint in annotations.items()}))
     return found

@@ -98,7 +98,7 @@ class _Walk:
             inlined[id(x)] = x
             return False
 
-        return optree.tree_flatten(children, is_leaf, none_is_leaf=True)
+        return optree.tree_flatten(children, is_leaf, none_is_leaf=True)  # type: ignore[arg-type]
 
 
 class FlatTree:
@@ -126,11 +126,7 @@ class FlatTree:
 
     def path(self, index: int) -> str:
         """Where leaf number `index` is, as Python would spell it: ``['layers'][0].weight``."""
-        return (
-            ""
-            if self._root is None
-            else next(path for n, path in _paths(self._root, "", set()) if n == index)
-        )
+        return "" if self._root is None else next(path for n, path in _paths(self._root, "", set()) if n == index)
 
     def leaves_by_path(self) -> dict[str, Any]:
         paths = [(0, "")] if self._root is None else _paths(self._root, "", None)

@@ -14,9 +14,7 @@ from . import _bench, _doctor, _watch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="tensorbridge", description="Find hidden waits, and time conversions."
-    )
+    parser = argparse.ArgumentParser(prog="tensorbridge", description="Find hidden waits, and time conversions.")
     parser.add_argument("--version", action="version", version=f"tensorbridge {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (_watch, _bench, _doctor):

@@ -35,13 +35,9 @@ def _comma_separated(text: str) -> list[str]:
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
     # Suppressed, so that `bench --json F sync` is not overwritten by the subcommand's default.
-    parser.add_argument(
-        "--repeats", type=int, default=argparse.SUPPRESS, help="timed turns for each row (default: 7)"
-    )
+    parser.add_argument("--repeats", type=int, default=argparse.SUPPRESS, help="timed turns for each row (default: 7)")
     for name in ("json", "csv"):
-        parser.add_argument(
-            f"--{name}", metavar="FILE", default=argparse.SUPPRESS, help=f"save as {name.upper()}"
-        )
+        parser.add_argument(f"--{name}", metavar="FILE", default=argparse.SUPPRESS, help=f"save as {name.upper()}")
 
 
 def add_parser(commands: Any) -> None:
@@ -62,9 +58,7 @@ def add_parser(commands: Any) -> None:
 
     more = parser.add_subparsers(title="other benchmarks", metavar="[sync | compare]")
     sync = more.add_parser("sync", help="what blocking costs on each asynchronous framework")
-    sync.add_argument(
-        "--backends", type=_comma_separated, metavar="A,B", help="default: all that queue work here"
-    )
+    sync.add_argument("--backends", type=_comma_separated, metavar="A,B", help="default: all that queue work here")
     sync.add_argument("--side", type=int, help="rows and columns of the matrix (default: 1000)")
     sync.add_argument("--steps", type=int, help="steps in the loops (default: 10)")
     _add_common(sync)
@@ -73,9 +67,7 @@ def add_parser(commands: Any) -> None:
     compare = more.add_parser("compare", help="flag changes beyond the noise between two saved runs")
     compare.add_argument("before", metavar="A.json")
     compare.add_argument("after", metavar="B.json")
-    compare.add_argument(
-        "--fail-on-regression", action="store_true", help="exit with 1 if a row is slower or broken"
-    )
+    compare.add_argument("--fail-on-regression", action="store_true", help="exit with 1 if a row is slower or broken")
     compare.set_defaults(run=_run_compare)
 
 
@@ -101,9 +93,7 @@ def _given(parsed: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in names if getattr(parsed, name, None) is not None}
 
 
-def _measure(
-    parsed: argparse.Namespace, benchmark: Callable[..., Results], options: dict[str, Any]
-) -> Results:
+def _measure(parsed: argparse.Namespace, benchmark: Callable[..., Results], options: dict[str, Any]) -> Results:
     from ..bench._tables import progress_bar
 
     paths = {name: _stored.check_writable(path) for name, path in _given(parsed, "json", "csv").items()}
@@ -124,18 +114,14 @@ def _plot_folder(path: str) -> Path:
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
-        raise InvalidArgumentError(
-            f"cannot make the folder {path}: {error.strerror}. Choose another."
-        ) from None
+        raise InvalidArgumentError(f"cannot make the folder {path}: {error.strerror}. Choose another.") from None
     return _stored.check_writable(Path(path, "sizes.png")).parent
 
 
 def _run_strategies(parsed: argparse.Namespace) -> int:
     from ..bench import run
 
-    options = _given(parsed, *_LISTS, "repeats", "timeout") | {
-        "custom": dict(map(_load_function, parsed.add))
-    }
+    options = _given(parsed, *_LISTS, "repeats", "timeout") | {"custom": dict(map(_load_function, parsed.add))}
     folder = None if parsed.plots is None else _plot_folder(parsed.plots)
     results = _measure(parsed, run, options)
     if folder is not None and results.best():

@@ -24,9 +24,7 @@ _MOST_DEVICES = 64
 
 
 def add_parser(commands: Any) -> None:
-    commands.add_parser(
-        "doctor", help="show the frameworks, fast routes and sharing found here"
-    ).set_defaults(run=run)
+    commands.add_parser("doctor", help="show the frameworks, fast routes and sharing found here").set_defaults(run=run)
 
 
 def _print_table(title: str, rows: list[list[str]]) -> None:
@@ -85,7 +83,7 @@ def _report_pairs(device: str, names: list[str]) -> None:
     _print_table(f"Sharing a float32 array on {device}: by default, or with the option shown", rows)
     if uncached:
         print(
-            "  Planned afresh on each call, as only finished host arrays of NumPy, torch, JAX and TensorFlow are cached:"
+            "  Planned on each call (only host arrays of NumPy, torch, JAX and TensorFlow have cached routes):"
         )
         print(printable(f"  {', '.join(uncached)}"))
     else:
@@ -96,9 +94,7 @@ def run(parsed: argparse.Namespace) -> int:
     from ..bench._environment import describe_accelerator
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    print(
-        f"tensorbridge {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    )
+    print(f"tensorbridge {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     print(printable(f"Accelerator {describe_accelerator()}"))
     frameworks, routes = [], []
     by_device: dict[str, list[str]] = {}

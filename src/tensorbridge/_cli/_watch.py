@@ -57,15 +57,11 @@ def _module_runner(name: str) -> Callable[[], object]:
         spec = importlib.util.find_spec(parts[0])
         for depth in range(2, len(parts) + 1):
             locations = spec.submodule_search_locations if spec else None
-            spec = (
-                importlib.machinery.PathFinder.find_spec(parts[depth - 1], locations) if locations else None
-            )
+            spec = importlib.machinery.PathFinder.find_spec(parts[depth - 1], locations) if locations else None
     except (ImportError, ValueError):
         spec = None
     if spec is None:
-        raise InvalidArgumentError(
-            f"there is no module named {name!r}. Check the spelling and the current folder."
-        )
+        raise InvalidArgumentError(f"there is no module named {name!r}. Check the spelling and the current folder.")
     return lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
@@ -120,9 +116,7 @@ def run(parsed: argparse.Namespace) -> Any:
     from .._sync._watch import watch
 
     command = (
-        parsed.command[parsed.command[:1] == ["--"] :]
-        if parsed.module is None
-        else parsed.module + parsed.command
+        parsed.command[parsed.command[:1] == ["--"] :] if parsed.module is None else parsed.module + parsed.command
     )
     if not command:
         raise InvalidArgumentError("there is nothing to run. Give a script, or -m and a module.")
@@ -131,9 +125,7 @@ def run(parsed: argparse.Namespace) -> Any:
     )
     for path in (json_path, trace_path):
         if path is not None and parsed.module is None and path.resolve() == Path(command[0]).resolve():
-            raise InvalidArgumentError(
-                f"the report would overwrite the script {command[0]}. Give it another name."
-            )
+            raise InvalidArgumentError(f"the report would overwrite the script {command[0]}. Give it another name.")
     program = (_script_runner if parsed.module is None else _module_runner)(command[0])
     sys.argv[:] = command
     watching, process = watch(), os.getpid()

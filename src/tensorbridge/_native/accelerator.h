@@ -68,6 +68,7 @@ long facts_of(const view *v);
 /* adopt.c */
 PyObject *adopt_view(PyObject *adopter, view *v, int type_code, bool read_only);
 PyObject *import_by_exchange(const dl_exchange *table, const view *v, int type_code);
+PyObject *make_capsule(const view *v, int type_code);
 bool copy_view(PyObject *route, const view *from, view *to);
 bool run_job(tb_job *job, PyObject *kernel);
 

@@ -8,20 +8,40 @@
 #define Py_IsFinalizing _Py_IsFinalizing
 #endif
 
-typedef struct {
+typedef struct export {
     union { dl_legacy legacy; dl_versioned versioned; };
     PyObject *owner;
+    struct export *next; /* in the list of those that wait for the GIL */
     int64_t shape[VIEW_AXES], strides[VIEW_AXES];
 } export;
 
-/* Called from any thread. At shutdown the owner is leaked, because taking the GIL would end the thread. */
+static export *deferred;
+
+static int release_deferred(void *unused) {
+    for (export *exported = __atomic_exchange_n(&deferred, NULL, __ATOMIC_ACQUIRE), *next; exported; exported = next) {
+        next = exported->next;
+        Py_DECREF(exported->owner);
+        free(exported);
+    }
+    return 0;
+}
+
+/* Called from any thread. A framework's own threads must not wait for the GIL: its holder may be waiting
+ * for them, at a fork or at exit. They leave the work to the interpreter. At shutdown the owner is leaked. */
 static void release(export *exported) {
-    if (Py_IsInitialized() && !Py_IsFinalizing()) {
+    if (!Py_IsInitialized() || Py_IsFinalizing()) {
+        free(exported);
+    } else if (PyGILState_GetThisThreadState()) {
         PyGILState_STATE state = PyGILState_Ensure();
         Py_DECREF(exported->owner);
         PyGILState_Release(state);
+        free(exported);
+    } else {
+        export *head = __atomic_load_n(&deferred, __ATOMIC_RELAXED);
+        do exported->next = head;
+        while (!__atomic_compare_exchange_n(&deferred, &head, exported, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED));
+        if (!head) Py_AddPendingCall(release_deferred, NULL); /* if this fails, the next export does it */
     }
-    free(exported);
 }
 
 static void release_legacy(dl_legacy *managed) { release((export *)managed); }
@@ -32,6 +52,7 @@ static void drop_capsule(PyObject *capsule) {
 }
 
 static export *export_view(const view *v, int type_code, bool versioned) {
+    if (__atomic_load_n(&deferred, __ATOMIC_RELAXED)) release_deferred(NULL);
     export *exported = malloc(sizeof *exported);
     if (!exported) return (export *)PyErr_NoMemory();
     int shift = __builtin_ctz((unsigned)v->itemsize);
@@ -54,14 +75,16 @@ PyObject *import_by_exchange(const dl_exchange *table, const view *v, int type_c
     return exported && table->import_managed(&exported->versioned, &result) == 0 ? result : NULL;
 }
 
-static PyObject *import_by_capsule(PyObject *adopter, const view *v, int type_code) {
+PyObject *make_capsule(const view *v, int type_code) {
     export *exported = export_view(v, type_code, false);
-    if (!exported) return NULL;
-    PyObject *arguments[] = {PyCapsule_New(exported, "dltensor", drop_capsule), FIELD(adopter, ADOPTER_ARGUMENT)};
-    if (!arguments[0]) {
-        release(exported);
-        return NULL;
-    }
+    PyObject *capsule = exported ? PyCapsule_New(exported, "dltensor", drop_capsule) : NULL;
+    if (exported && !capsule) release(exported);
+    return capsule;
+}
+
+static PyObject *import_by_capsule(PyObject *adopter, const view *v, int type_code) {
+    PyObject *arguments[] = {make_capsule(v, type_code), FIELD(adopter, ADOPTER_ARGUMENT)};
+    if (!arguments[0]) return NULL;
     PyObject *result = PyObject_Vectorcall(FIELD(adopter, ADOPTER_ENTRY), arguments, 2, NULL);
     Py_DECREF(arguments[0]);
     return result;

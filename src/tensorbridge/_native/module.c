@@ -53,6 +53,16 @@ static PyObject *exchange_works(PyObject *module, PyObject *args) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }
 
+static PyObject *to_capsule(PyObject *module, PyObject *args) {
+    PyArrayObject *array;
+    int code;
+    if (!PyArg_ParseTuple(args, "O!i", &PyArray_Type, &array, &code)) return NULL;
+    if (PyArray_NDIM(array) > VIEW_AXES || PyArray_ITEMSIZE(array) < 1) Py_RETURN_NONE;
+    view v = {.owner = (PyObject *)array};
+    view_of_array(array, &v);
+    return make_capsule(&v, code);
+}
+
 static PyObject *observe_copies(PyObject *module, PyObject *observer) {
     Py_XSETREF(copy_observer, observer == Py_None ? NULL : Py_NewRef(observer));
     Py_RETURN_NONE;
@@ -67,6 +77,7 @@ static PyMethodDef functions[] = {
     {"find_cast", find_cast, METH_VARARGS, "find_cast(from, to, checked): the cast's number, or -1."},
     {"add_dtype", add_dtype, METH_VARARGS, "add_dtype(dtype, code, bits): name a DLPack type that NumPy lacks."},
     {"exchange_works", exchange_works, METH_VARARGS, "exchange_works(api, matrix): try a round trip."},
+    {"to_capsule", to_capsule, METH_VARARGS, "to_capsule(array, type code): a legacy capsule, or None."},
     {"route_key", route_key, METH_VARARGS, "route_key(readers, x): the key of the route for x, or None."},
     {"replay_many", replay_many, METH_VARARGS, "replay_many(tables, leaves, to, options, kept types)."},
     {"observe_copies", observe_copies, METH_O, "Call observer(label, seconds, bytes) after each replayed copy."},

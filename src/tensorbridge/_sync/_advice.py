@@ -25,9 +25,7 @@ def fix_for(kind: str, op: str, count: int, nbytes: int, implicit: int) -> str:
             else f"{op}() copies every element. To only read them, take a view with tensorbridge.to_numpy(x)."
         )
     elif not implicit:
-        fix = (
-            "This was asked for. If the time matters, move it out of the loop, or use tensorbridge.fetch(x)."
-        )
+        fix = "This was asked for. If the time matters, move it out of the loop, or use tensorbridge.fetch(x)."
     elif op in _SCALAR_OPS:
         fix = f"{op}() needs the number now. {_FETCH} For a running total, add the arrays and convert once."
     else:

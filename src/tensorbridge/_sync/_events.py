@@ -42,9 +42,7 @@ class Quiet:
         state.quiet = self._before
 
 
-def record(
-    kind: str, op: str, backend: str, seconds: float, nbytes: int, *, implicit: bool, copied: bool
-) -> None:
+def record(kind: str, op: str, backend: str, seconds: float, nbytes: int, *, implicit: bool, copied: bool) -> None:
     if observers and not state.quiet:
         frame = user_frame()
         site = (kind, op, backend, frame.f_code.co_filename, frame.f_lineno)

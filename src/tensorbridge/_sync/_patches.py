@@ -90,9 +90,7 @@ def _wrap(backend: Backend, blocker: Blocker, original: Callable[..., Any]) -> C
             return original(x, *args, **kwargs)
         started = time.perf_counter()
         result = original(x, *args, **kwargs)
-        _events.record(
-            "copy", op, backend.name, time.perf_counter() - started, _nbytes(x), implicit=False, copied=True
-        )
+        _events.record("copy", op, backend.name, time.perf_counter() - started, _nbytes(x), implicit=False, copied=True)
         return result
 
     return wrapper
@@ -188,11 +186,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name not in _registry.BUILT_IN:
             return None
         for finder in sys.meta_path:
-            spec = (
-                None
-                if finder is self or not hasattr(finder, "find_spec")
-                else finder.find_spec(name, path, target)
-            )
+            spec = None if finder is self or not hasattr(finder, "find_spec") else finder.find_spec(name, path, target)
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec.loader)  # type: ignore[assignment]

@@ -139,9 +139,7 @@ def allowed_since(serial: int) -> bool:
 def report_sync(mode: str | None, op: str, backend: str, leaves_device: bool) -> None:
     if mode in (None, "allow"):
         return
-    cause = (
-        f"copies {backend} data from a device" if leaves_device else f"waits for unfinished {backend} work"
-    )
+    cause = f"copies {backend} data from a device" if leaves_device else f"waits for unfinished {backend} work"
     message = (
         f"{op} blocks the host: it {cause}. Use tensorbridge.fetch() to get the values without waiting, "
         'or say that the wait is meant with sync="allow".'

@@ -61,9 +61,7 @@ class Report:
     def __str__(self) -> str:
         lines = [self._headline()]
         for rank, site in enumerate(self.sites[:_SITES_SHOWN], 1):
-            cost = (
-                f"{format_seconds(site.seconds)}, {_count(site.count, 'call')}, {format_bytes(site.nbytes)}"
-            )
+            cost = f"{format_seconds(site.seconds)}, {_count(site.count, 'call')}, {format_bytes(site.nbytes)}"
             lines += [
                 "",
                 f"{rank}. {site.filename}:{site.lineno}  {site.kind} in {site.op} ({site.backend}): {cost}",
@@ -99,9 +97,7 @@ class Report:
         ]
         header = row("th", "Time", "Calls", "Bytes", "What", "Where", "Line", "Fix")
         # The class keeps a notebook from reading dollar signs in users' code as mathematics.
-        table = (
-            f'<table class="tex2jax_ignore mathjax_ignore">{header}{"".join(rows)}</table>' if rows else ""
-        )
+        table = f'<table class="tex2jax_ignore mathjax_ignore">{header}{"".join(rows)}</table>' if rows else ""
         return f"<p>{html.escape(self._headline())}</p>{table}"
 
     _repr_html_ = to_html
@@ -109,15 +105,11 @@ class Report:
     def to_json(self) -> str:
         sites = [dataclasses.asdict(site) for site in self.sites]
         events = [event._asdict() for event in self.events]
-        return _stored.dump(
-            "watch", _FORMAT_VERSION, {"seconds": self.seconds, "sites": sites, "events": events}
-        )
+        return _stored.dump("watch", _FORMAT_VERSION, {"seconds": self.seconds, "sites": sites, "events": events})
 
     def to_trace(self) -> str:
         """The events in Chrome's trace format, which Perfetto opens."""
-        threads = {
-            thread: n for n, thread in enumerate(dict.fromkeys(event.thread for event in self.events), 1)
-        }
+        threads = {thread: n for n, thread in enumerate(dict.fromkeys(event.thread for event in self.events), 1)}
         slices = [
             {
                 "name": f"{event.op} at {event.filename}:{event.lineno}",

@@ -29,9 +29,7 @@ class watch:
         check_choice("sync", sync, (None, *MODES))
         _policy.check_environment()
         if type(max_events) is not int or max_events < 0:
-            raise InvalidArgumentError(
-                f"max_events={max_events!r} is not allowed. Pass a whole number, 0 or more."
-            )
+            raise InvalidArgumentError(f"max_events={max_events!r} is not allowed. Pass a whole number, 0 or more.")
         self.events: list[Event] = []
         self._sync, self._max_events = sync, max_events
         self._lock = threading.RLock()  # a signal handler or a finalizer may record in the middle of _add
@@ -41,9 +39,7 @@ class watch:
 
     def __enter__(self) -> watch:
         if self._rule is not None:
-            raise InvalidArgumentError(
-                "this watch is already active. Make another with watch() to nest them."
-            )
+            raise InvalidArgumentError("this watch is already active. Make another with watch() to nest them.")
         self._rule = _policy.Rule(self._sync or "allow", _policy.next_serial())
         self._started = time.perf_counter() - self._elapsed
         try:

@@ -114,9 +114,7 @@ def _dlpack_view(x: Any) -> NDArray:
 
 
 def _unreachable(x: object) -> DeviceError:
-    return DeviceError(
-        f"this {type_name(x)} is on a device other than the CPU or CUDA. Move it with its own library."
-    )
+    return DeviceError(f"this {type_name(x)} is on a device other than the CPU or CUDA. Move it with its own library.")
 
 
 def _array_method_view(x: Any) -> tuple[NDArray, bool]:
@@ -239,11 +237,7 @@ def _check_columns(x: Any, view: NDArray) -> None:
     if view.dtype.kind not in "fc" or view.ndim != 2:
         return
     for column in map(np.asarray, _columns(x) or ()):
-        if (
-            column.dtype.kind in "iu"
-            and column.size
-            and max(-int(column.min()), int(column.max())) > _EXACT_INTEGERS
-        ):
+        if column.dtype.kind in "iu" and column.size and max(-int(column.min()), int(column.max())) > _EXACT_INTEGERS:
             check_exact([int(value) for value in column], x)
 
 

@@ -86,9 +86,7 @@ class Autodiff(Protocol):
     def attach(self, operation: Operation, arrays: Sequence[Any]) -> list[Any]:
         """Apply `operation` so that this framework can trace and differentiate it."""
 
-    def vjp(
-        self, function: Callable[[Sequence[Any]], list[Any]], arrays: Sequence[Any]
-    ) -> tuple[list[Any], Pullback]:
+    def vjp(self, function: Callable[[Sequence[Any]], list[Any]], arrays: Sequence[Any]) -> tuple[list[Any], Pullback]:
         """Run a function of this framework, and return its results and their pullback."""
 
 

@@ -258,11 +258,7 @@ class JaxBackend(Backend):
 
     def export(self, x: Any) -> NDArray:
         ordinary = x.ndim < 2 or not x.size or _dtypes.name_of(x.dtype) not in _dtypes.NUMERIC
-        if (
-            ordinary
-            or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize)
-            or not self._on_host(x)
-        ):
+        if ordinary or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize) or not self._on_host(x):
             return np.asarray(x)
         return _memory.read_only(_dlpack.to_view(x.__dlpack__()))
 
@@ -351,9 +347,7 @@ class JaxBackend(Backend):
         except (ValueError, IndexError, AssertionError):
             pass
         if hasattr(sharding, "mesh"):
-            return device._replace(
-                detail=jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
-            )
+            return device._replace(detail=jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec()))
         return Device(device.kind, device.number)
 
     def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
@@ -368,11 +362,7 @@ class JaxBackend(Backend):
         if kind is not _concrete_type():
             return ()
         finished = (*(self._identity_guards(kind) or ()), (inspect.getattr_static(kind, "is_ready"), True))
-        first = (
-            Reader("buffer", _buffer_view, finished, settles=True)
-            if accelerator
-            else Reader("call", _buffer_view)
-        )
+        first = Reader("buffer", _buffer_view, finished, settles=True) if accelerator else Reader("call", _buffer_view)
         return (
             first,
             Reader("call", inspect.unwrap(kind.__array__), (*finished, (_is_plain_extended, True))),  # type: ignore[attr-defined]

@@ -16,9 +16,7 @@ import jax.numpy as jnp
 from ._hooks import Operation, Pullback, Spec, second_derivative_error, spread
 
 # Older versions map a callback over the batch by default, and have no argument for it.
-_BATCHING = (
-    {"vmap_method": "sequential"} if "vmap_method" in inspect.signature(jax.pure_callback).parameters else {}
-)
+_BATCHING = {"vmap_method": "sequential"} if "vmap_method" in inspect.signature(jax.pure_callback).parameters else {}
 
 
 def _is_inexact(x: Any) -> bool:
@@ -33,9 +31,7 @@ def _any_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
-def _callback(
-    operation: Operation, function: Callable[..., Any], like: Sequence[Any], *arguments: Any
-) -> list[Any]:
+def _callback(operation: Operation, function: Callable[..., Any], like: Sequence[Any], *arguments: Any) -> list[Any]:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]
 
     @jax.custom_jvp
@@ -84,9 +80,7 @@ def vjp(function: Callable[[Sequence[Any]], list[Any]], arrays: Sequence[Any]) -
     chosen = [_is_inexact(x) for x in arrays]
 
     def of_inexact(values: list[Any]) -> tuple[list[Any], list[Any]]:
-        inputs = [
-            x if value is None else value for x, value in zip(arrays, spread(chosen, values), strict=True)
-        ]
+        inputs = [x if value is None else value for x, value in zip(arrays, spread(chosen, values), strict=True)]
         results = function(inputs)
         return [y for y in results if _is_inexact(y)], results
 

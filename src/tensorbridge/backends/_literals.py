@@ -66,9 +66,7 @@ def _build(x: Any) -> NDArray:
     elif kind == "O" and built.size and all(isinstance(item, int | float) for item in built.flat):
         raise LossyConversionError("an integer here needs more than 64 bits. Convert it to float first.")
     elif kind in "SU" and not all(isinstance(item, str | bytes) for item in _flat(x)):
-        raise UnsupportedArrayError(
-            "cannot convert a list that mixes text and numbers. Convert them separately."
-        )
+        raise UnsupportedArrayError("cannot convert a list that mixes text and numbers. Convert them separately.")
     return built
 
 

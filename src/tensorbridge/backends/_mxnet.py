@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, check_call
 
-from .. import _dlpack, _dtypes, _memory
+from .. import _deferred, _dlpack, _dtypes, _memory
 from .._devices import CPU, Device
 from .._dtypes import DType, NDArray
 from .._errors import BridgeError, UnsupportedDtypeError
@@ -28,6 +27,8 @@ _CAPABILITIES = Capabilities(
     max_elements=None if mx.runtime.Features().is_enabled("INT64_TENSOR_SIZE") else 2**31 - 2,
     dlpack_devices=frozenset({"cuda"}),
 )
+_ASYNC_OPERATOR = ctypes.c_int(4)
+_HOST_CONTEXT = (ctypes.c_int32 * 2)(1, 0)
 _MX_BOOL = (1, 1)  # MXNet predates DLPack's code for bool, and uses a one-bit unsigned integer
 
 
@@ -46,48 +47,29 @@ def _numpy_style(x: Any) -> Any:
     return x if isinstance(x, mx.np.ndarray) else x.as_np_ndarray()
 
 
-class _Probe:
-    """Asks the engine whether an array is finished.
+def _ask_engine(x: Any) -> bool:
+    """Whether `x` is finished, which MXNet has no call for.
 
     An asynchronous operator runs inside the call that pushes it if its inputs are ready, and later if
-    not. Both callbacks are plain C functions, so the engine's threads never need the interpreter:
-    the operator does nothing, and its clean-up, time(), writes a non-zero value to our flag.
+    not. Ours does nothing, and its clean-up marks a flag.
     """
-
-    _ASYNC = ctypes.c_int(4)
-    _HOST = (ctypes.c_int32 * 2)(1, 0)
-
-    def __init__(self) -> None:
-        libc = ctypes.CDLL(None)
-        self._nothing, self._mark = libc.getpid, libc.time
-        # The engine will still write to these.
-        self._unwritten: collections.deque[ctypes.c_int64] = collections.deque()
-
-    def __call__(self, x: Any) -> bool:
-        flag = ctypes.c_int64()
-        inputs = (ctypes.c_void_p * 1)(x.handle)
-        callbacks = (self._nothing, ctypes.byref(flag), self._mark)
-        scheduling = (ctypes.byref(self._ASYNC), 0, b"tensorbridge")
-        check_call(_LIB.MXEnginePushSyncND(*callbacks, self._HOST, inputs, 1, None, 0, *scheduling))
-        if flag.value:
-            return True
-        self._unwritten.append(flag)
-        for _ in range(2):
-            oldest = self._unwritten.popleft() if self._unwritten else None
-            if oldest is not None and not oldest.value:
-                self._unwritten.append(oldest)
-        return False
+    flag = ctypes.c_int64()
+    callbacks = (_deferred.libc.clock, ctypes.byref(flag), _deferred.mark)
+    arrays = ((ctypes.c_void_p * 1)(x.handle), 1, None, 0)
+    scheduling = (ctypes.byref(_ASYNC_OPERATOR), 0, b"tensorbridge")
+    check_call(_LIB.MXEnginePushSyncND(*callbacks, _HOST_CONTEXT, *arrays, *scheduling))
+    if flag.value:
+        return True
+    _deferred.when_marked(flag, 0)
+    return False
 
 
 @functools.cache
-def _probe() -> _Probe | None:
+def _can_ask_engine() -> bool:
     try:
-        if not mx.__version__.startswith("1.9."):
-            return None
-        probe, sample = _Probe(), BACKEND.adopt(np.zeros(1, np.float32), CPU)
-        return probe if probe(sample) else None
+        return mx.__version__.startswith("1.9.") and _ask_engine(BACKEND.adopt(np.zeros(1, np.float32), CPU))
     except Exception:
-        return None
+        return False
 
 
 class MXNetBackend(Backend):
@@ -130,16 +112,10 @@ class MXNetBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> Any:
         if not view.size:
             return mx.np.empty(view.shape, view.dtype, ctx=mx.cpu())
-        view = _memory.for_import(view)
-        if view.dtype != bool:
-            return self.adopt_dlpack(view.__dlpack__(), device)
-        capsule = view.view(np.uint8).__dlpack__()
-        _dlpack.managed_tensor(capsule).tensor.code = _dlpack.type_code(view.dtype)[0]
-        return self.adopt_dlpack(capsule, device)
+        return self.adopt_dlpack(_dlpack.from_view(view), device)
 
     def is_ready(self, x: Any) -> bool | None:
-        probe = _probe()
-        return None if probe is None else probe(_data(x))
+        return _ask_engine(_data(x)) if _can_ask_engine() else None
 
     def wait(self, x: Any) -> None:
         _data(x).wait_to_read()
@@ -212,8 +188,7 @@ class MXNetBackend(Backend):
         # The engine runs each copy before any write that is queued later.
         with mx.autograd.pause():
             snapshots = [
-                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned())
-                for x in arrays
+                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned()) for x in arrays
             ]
         return lambda: [snapshot.asnumpy() for snapshot in snapshots]
 
@@ -240,7 +215,7 @@ class MXNetBackend(Backend):
 
     def _fast_routes(self) -> dict[str, str | None]:
         reason = f"it failed its self-check on MXNet {mx.__version__}, so waits are timed instead"
-        return {"readiness probe": None if _probe() else reason}
+        return {"readiness probe": None if _can_ask_engine() else reason}
 
 
 def _data(x: Any) -> Any:

@@ -27,7 +27,7 @@ class ArrayInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     strides: tuple[int, ...] | None = None  # in bytes; None is C order
-    address: int | None = None  # None where asking would wait; it is then checked on export
+    address: int | None = None  # None where asking would wait; the plan is then checked after the wait
     device: Device = CPU
     access: Access = "writable"
     ready: bool | None = True  # None: the framework cannot tell

@@ -19,9 +19,7 @@ from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
 _EagerTensor = tf.__internal__.EagerTensor
 _FLOAT8 = frozenset(name for name in _dtypes.FLOAT8 if hasattr(tf.dtypes.experimental, name))
-_ON_HOST = (
-    (inspect.getattr_static(_EagerTensor, "backing_device"), "/job:localhost/replica:0/task:0/device:CPU:0"),
-)
+_ON_HOST = ((inspect.getattr_static(_EagerTensor, "backing_device"), "/job:localhost/replica:0/task:0/device:CPU:0"),)
 _CAPABILITIES = Capabilities(
     "tensorflow",
     access="immutable",
@@ -94,17 +92,6 @@ def _is_numeric(x: Any) -> bool:
     return x.dtype.name in _dtypes.NUMERIC
 
 
-def _capsule(view: NDArray) -> object:
-    view = _memory.for_import(view)
-    standard = view.dtype.kind in "iufc" and _dtypes.name_of(view.dtype) in _dtypes.STANDARD
-    if standard:
-        return view.__dlpack__()
-    # NumPy exports neither bfloat16 nor, before 1.25, bool.
-    capsule = _memory.as_bits(view).__dlpack__()
-    _dlpack.managed_tensor(capsule).tensor.code = _dlpack.type_code(view.dtype)[0]
-    return capsule
-
-
 def _construct(view: NDArray) -> Any:
     if view.dtype.kind in "OT":
         view = view.astype(object)
@@ -128,10 +115,8 @@ def _direct_import() -> tuple[Callable[..., Any], Callable[[], Any]] | None:
         current = functools.partial(vars(context).get, "_context")
         sample = _memory.empty(3, "int32")
         sample[...] = (1, 2, 3)
-        x = pywrap_tfe.TFE_FromDlpackCapsule(sample.__dlpack__(), current()._handle)  # type: ignore[union-attr]
-        return (
-            (pywrap_tfe.TFE_FromDlpackCapsule, current) if np.shares_memory(np.asarray(x), sample) else None
-        )
+        x = pywrap_tfe.TFE_FromDlpackCapsule(_dlpack.from_view(sample), current()._handle)  # type: ignore[union-attr]
+        return (pywrap_tfe.TFE_FromDlpackCapsule, current) if np.shares_memory(np.asarray(x), sample) else None
     except Exception:
         return None
 
@@ -185,7 +170,7 @@ class TensorFlowBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> Any:
         if _dtypes.name_of(view.dtype) in _CAPABILITIES.copied_dtypes:
             return _construct(view)
-        return tf.experimental.dlpack.from_dlpack(_capsule(view))
+        return tf.experimental.dlpack.from_dlpack(_dlpack.from_view(view))
 
     def is_ready(self, x: Any) -> bool | None:
         return True if self._on_host(x) else None
@@ -275,7 +260,7 @@ class TensorFlowBackend(Backend):
         entry, current = direct
         handle = current()._handle
         return Adopter(
-            "capsule", lambda view: entry(_capsule(view), handle), entry, handle, ((current, current()),)
+            "capsule", lambda view: entry(_dlpack.from_view(view), handle), entry, handle, ((current, current()),)
         )
 
     def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:

@@ -31,9 +31,7 @@ def _callback(function: Callable[..., Any], specs: Sequence[Spec], arrays: Seque
     return results[: len(specs)]
 
 
-def _pull_back(
-    operation: Operation, pullback: Pullback | None, inputs: Sequence[Any], cotangents: Any
-) -> list[Any]:
+def _pull_back(operation: Operation, pullback: Pullback | None, inputs: Sequence[Any], cotangents: Any) -> list[Any]:
     seeded = [_is_inexact(g) for g in cotangents]
     chosen = [_is_inexact(x) for x in inputs]
     count = len(inputs)

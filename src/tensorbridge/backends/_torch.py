@@ -73,9 +73,7 @@ def _from_ordinary(view: NDArray) -> Any:
 def _takes_read_only() -> bool:
     """Whether NumPy can export read-only memory in a capsule that torch can import."""
     try:
-        return torch.from_dlpack(np.frombuffer(b"a", np.uint8).__dlpack__(max_version=(1, 0))).item() == ord(
-            "a"
-        )
+        return torch.from_dlpack(np.frombuffer(b"a", np.uint8).__dlpack__(max_version=(1, 0))).item() == ord("a")
     except Exception:
         return False
 
@@ -281,9 +279,7 @@ class TorchBackend(Backend):
         if stream is not None:
             default = stream in (_dlpack.LEGACY_STREAM, _dlpack.PER_THREAD_STREAM)
             where = wrapped.device
-            producer = (
-                torch.cuda.default_stream(where) if default else torch.cuda.ExternalStream(stream, where)
-            )
+            producer = torch.cuda.default_stream(where) if default else torch.cuda.ExternalStream(stream, where)
             torch.cuda.current_stream(where).wait_stream(producer)
         return wrapped
 
@@ -316,9 +312,7 @@ class TorchBackend(Backend):
                 for n, snapshot in enumerate(snapshots):
                     if snapshot.device == device:
                         snapshot.record_stream(side)
-                        pinned = torch.empty(
-                            snapshot.shape, dtype=snapshot.dtype, device="cpu", pin_memory=True
-                        )
+                        pinned = torch.empty(snapshot.shape, dtype=snapshot.dtype, device="cpu", pin_memory=True)
                         snapshots[n] = pinned.copy_(snapshot, non_blocking=True)
             events.append(side.record_event())
 
@@ -359,9 +353,7 @@ class TorchBackend(Backend):
         return ((_member("is_cpu"), True),) if plain else None
 
     def _blockers(self) -> Sequence[Blocker]:
-        names = (
-            "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
-        )
+        names = "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
         return [
             *(Blocker(torch.Tensor, name) for name in names.split()),
             Blocker(torch.Tensor, "tolist", copies=True),

@@ -50,9 +50,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(run: _Run, count: int, *arrays: Any) -> tuple[Any, ...]:
         gradients = run.pullback([None if x is None else x.detach() for x in arrays[:count]])
-        return tuple(
-            torch.zeros_like(x) if g is None else g for g, x in zip(gradients, arrays[count:], strict=True)
-        )
+        return tuple(torch.zeros_like(x) if g is None else g for g, x in zip(gradients, arrays[count:], strict=True))
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
@@ -74,15 +72,11 @@ def vjp(function: Callable[[Sequence[Any]], list[Any]], arrays: Sequence[Any]) -
         results = function(inputs)
 
     def pullback(cotangents: Sequence[Any]) -> list[Any]:
-        pairs = [
-            (y, g) for y, g in zip(results, cotangents, strict=True) if g is not None and y.requires_grad
-        ]
+        pairs = [(y, g) for y, g in zip(results, cotangents, strict=True) if g is not None and y.requires_grad]
         if not pairs or not any(chosen):
             return [None] * len(inputs)
         outputs, seeds = zip(*pairs, strict=True)
         leaves = [x for x in inputs if x.requires_grad]
-        return spread(
-            chosen, torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True)
-        )
+        return spread(chosen, torch.autograd.grad(outputs, leaves, seeds, retain_graph=True, allow_unused=True))
 
     return [y.detach() for y in results], pullback

@@ -30,7 +30,9 @@ class Change(NamedTuple):
 def _rows(results: Results) -> dict[tuple[Any, ...], tuple[str, Any]]:
     rows: dict[tuple[Any, ...], tuple[str, Any]] = {}
     for row in results.measurements:
-        label = f"{row.source}:{row.target} {format_bytes(row.size)} {row.dtype} {row.layout} {row.device} {row.strategy}"
+        label = (
+            f"{row.source}:{row.target} {format_bytes(row.size)} {row.dtype} {row.layout} {row.device} {row.strategy}"
+        )
         rows[(*row.case, row.strategy)] = (label, row)
     for timed in results.sync:
         label = f"{timed.backend} {timed.device} {timed.side}x{timed.side} {timed.work}"

@@ -47,14 +47,8 @@ def plot_sizes(results: Results, path: _stored.PathLike) -> None:
         for n, strategy in enumerate(strategies):
             points = sorted((row.size, (row.seconds or 0) * 1e6) for row in panel if row.strategy == strategy)
             if points:
-                style = (
-                    {"linewidth": 2.4}
-                    if strategy.startswith("bridge-")
-                    else {"linewidth": 1.1, "linestyle": "--"}
-                )
-                (legend[_label(strategy)],) = axes.loglog(
-                    *zip(*points, strict=True), f"C{n}", marker=".", **style
-                )
+                style = {"linewidth": 2.4} if strategy.startswith("bridge-") else {"linewidth": 1.1, "linestyle": "--"}
+                (legend[_label(strategy)],) = axes.loglog(*zip(*points, strict=True), f"C{n}", marker=".", **style)
         sizes = sorted({row.size for row in panel})
         shown = sizes[:: math.ceil(len(sizes) / 4)]
         axes.set_xticks(shown, [format_bytes(size).replace(".0", "") for size in shown])
@@ -79,9 +73,7 @@ def _ratios(results: Results, shared: bool) -> dict[tuple[str, str], float]:
     logs: dict[tuple[str, str], list[float]] = {}
     for case, rows in results.by_case().items():
         alike = [
-            (row.strategy.startswith("bridge-"), row.seconds)
-            for row in rows
-            if row.shared is shared and row.seconds
+            (row.strategy.startswith("bridge-"), row.seconds) for row in rows if row.shared is shared and row.seconds
         ]
         ours, theirs = ([seconds for is_ours, seconds in alike if is_ours is side] for side in (True, False))
         if ours and theirs:

@@ -40,9 +40,7 @@ class Worker:
     def __init__(self, environment: dict[str, str], timeout: float) -> None:
         package_root = str(Path(__file__).parents[2])
         self._environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2", **environment}
-        self._command = (
-            f"import sys; sys.path.append({package_root!r}); from {__package__}._worker import main; main()"
-        )
+        self._command = f"import sys; sys.path.append({package_root!r}); from {__package__}._worker import main; main()"
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 

@@ -52,9 +52,7 @@ class SyncMeasurement:
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
-    is_formula = isinstance(value, str) and (
-        value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r")
-    )
+    is_formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in tuple("\t\r"))
     return f"'{value}" if is_formula else value
 
 
@@ -120,9 +118,7 @@ class Results:
         for n, row in enumerate(measurements):
             timed = bool(row.seconds and row.memcpy_seconds) and row.spread is not None
             if row.status not in _STATUSES or (row.status == "ok") != timed:
-                raise _stored.damaged(
-                    path, f"measurements[{n}] has status {row.status!r} and seconds {row.seconds!r}"
-                )
+                raise _stored.damaged(path, f"measurements[{n}] has status {row.status!r} and seconds {row.seconds!r}")
         return cls(
             {name: str(value) for name, value in _stored.field(path, document, "environment", dict).items()},
             measurements,

@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import _devices, _dtypes, _targets
 from .._errors import BridgeError, DeviceError, InvalidArgumentError, UnsupportedDtypeError, check_choice
@@ -20,38 +20,32 @@ from ._strategies import STRATEGIES
 from ._timing import check_repeats
 from ._worker import Case
 
-_Item = TypeVar("_Item")
 Progress = Callable[[int, int, str], object]
 
 DEFAULT_SIZES = ("1KiB", "256KiB", "16MiB")
-_COPIES_HELD = (
-    8  # the source and the expected values (twice the size when stepped), results, and memcpy's block
-)
+_COPIES_HELD = 8  # the source and the expected values (twice the size when stepped), results, and memcpy's block
 
 
-def as_list(values: _Item | Iterable[_Item]) -> list[_Item]:
-    return list(dict.fromkeys([values] if isinstance(values, str | int) else values))  # type: ignore[arg-type,list-item]
+def as_list(values: Any) -> list[Any]:
+    """Without repeats. A lone name or number is a list of one."""
+    return list(dict.fromkeys([values] if isinstance(values, str | int) else values))
 
 
 def _pairs(pairs: Any, devices: list[str]) -> list[tuple[str, str]]:
     if pairs is None:
         on_host = set(devices) == {"cpu"}
         usable = [
-            name
-            for name in _registry.BUILT_IN
-            if _registry.is_installed(name) and not (on_host and name == "cupy")
+            name for name in _registry.BUILT_IN if _registry.is_installed(name) and not (on_host and name == "cupy")
         ]
         return list(itertools.permutations(usable, 2)) or [("numpy", "numpy")]
     parsed = [tuple(pair.split(":") if isinstance(pair, str) else pair) for pair in as_list(pairs)]
     for pair in parsed:
         if len(pair) != 2:
-            raise InvalidArgumentError(
-                f"{':'.join(pair)!r} is not a pair. Write source:target, as in numpy:torch."
-            )
+            raise InvalidArgumentError(f"{':'.join(pair)!r} is not a pair. Write source:target, as in numpy:torch.")
         for name in pair:
             if not _registry.is_known(name) or not _registry.is_installed(name):
                 _registry.get(name)
-    return parsed
+    return [(source, target) for source, target in parsed]
 
 
 def _check_devices(devices: list[str], pairs: list[tuple[str, str]]) -> None:
@@ -81,9 +75,7 @@ def check_fits(nbytes: int, copies: int) -> None:
 
 def _pack_strategies(names: Any, custom: Mapping[str, Callable[[Any, str], Any]]) -> dict[str, bytes | None]:
     has_autoray = importlib.util.find_spec("autoray") is not None
-    chosen = (
-        [name for name in STRATEGIES if has_autoray or name != "autoray"] if names is None else as_list(names)
-    )
+    chosen = [name for name in STRATEGIES if has_autoray or name != "autoray"] if names is None else as_list(names)
     packed: dict[str, bytes | None] = {}
     for name in chosen:
         check_choice("strategy", name, (*STRATEGIES, *custom))
@@ -92,9 +84,7 @@ def _pack_strategies(names: Any, custom: Mapping[str, Callable[[Any, str], Any]]
         packed[name] = None
     for name, function in custom.items():
         if name in STRATEGIES or not callable(function):
-            raise InvalidArgumentError(
-                f"the strategy {name!r} needs a name of its own, and a function(x, target)."
-            )
+            raise InvalidArgumentError(f"the strategy {name!r} needs a name of its own, and a function(x, target).")
         try:
             packed[name] = require("cloudpickle", "a strategy of your own").dumps(function)
         except BridgeError:
@@ -113,9 +103,7 @@ def _dtype_names(dtypes: Any) -> list[str]:
     return names
 
 
-def _run_case(
-    worker: Worker, case: Case, strategies: dict[str, bytes | None], repeats: int, results: Results
-) -> None:
+def _run_case(worker: Worker, case: Case, strategies: dict[str, bytes | None], repeats: int, results: Results) -> None:
     remaining = dict(strategies)
     rows: dict[str, dict[str, Any]] = {}
     try:
@@ -133,16 +121,12 @@ def _run_case(
                     continue
                 answer = death.detail
             if isinstance(answer, str):
-                results.notes.append(
-                    f"{case.source}:{case.target} {case.dtype} {case.layout} was skipped: {answer}"
-                )
+                results.notes.append(f"{case.source}:{case.target} {case.dtype} {case.layout} was skipped: {answer}")
             else:
                 rows |= answer
             return
     finally:
-        results.measurements += [
-            Measurement(*case, name, **rows[name]) for name in strategies if name in rows
-        ]
+        results.measurements += [Measurement(*case, name, **rows[name]) for name in strategies if name in rows]
 
 
 def run(
@@ -178,9 +162,9 @@ def run(
     _check_devices(device_list, pair_list)
     combinations = itertools.product(pair_list, device_list, names, layout_list, byte_sizes)
     cases = [
-        Case(*pair, size, dtype, layout, device)
-        for pair, device, dtype, layout, size in combinations
-        if _inputs.can_exist(pair[0], layout)
+        Case(source, target, size, dtype, layout, device)
+        for (source, target), device, dtype, layout, size in combinations
+        if _inputs.can_exist(source, layout)
     ]
     if not cases or not packed:
         raise InvalidArgumentError(
@@ -194,9 +178,7 @@ def run(
     try:
         for done, case in enumerate(cases):
             if progress is not None:
-                progress(
-                    done, len(cases), f"{case.source}:{case.target} {format_bytes(case.size)} {case.layout}"
-                )
+                progress(done, len(cases), f"{case.source}:{case.target} {format_bytes(case.size)} {case.layout}")
             _run_case(worker, case, packed, repeats, results)
     except KeyboardInterrupt:
         results.interrupted = True

@@ -45,9 +45,7 @@ def progress_bar() -> Iterator[Progress]:
         *columns, label, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("")
-        yield lambda done, total, text: bar.update(
-            task, completed=done, total=total, description=text, refresh=True
-        )
+        yield lambda done, total, text: bar.update(task, completed=done, total=total, description=text, refresh=True)
 
 
 def _cells(row: Measurement, best: bool) -> list[str]:
@@ -69,13 +67,9 @@ def _cells(row: Measurement, best: bool) -> list[str]:
 def show_results(results: Results) -> None:
     console, best = _console(), set(results.best())
     for (source, target, size, *rest), rows in results.by_case().items():
-        console.print(
-            printable(f"{source} -> {target}, {format_bytes(size)}, {', '.join(rest)}"), style="bold"
-        )
+        console.print(printable(f"{source} -> {target}, {format_bytes(size)}, {', '.join(rest)}"), style="bold")
         columns = ("strategy", "result", "time", "spread", "GB/s", "memcpy", "peak", "")
-        styled = (
-            (_cells(row, row in best), "green" if row in best else _STYLES.get(row.status)) for row in rows
-        )
+        styled = ((_cells(row, row in best), "green" if row in best else _STYLES.get(row.status)) for row in rows)
         console.print(_table(columns, styled))
         console.print()
     if results.sync:
@@ -84,9 +78,7 @@ def show_results(results: Results) -> None:
             for t in results.sync
         ]
         console.print(_table(("backend", "device", "work", "time", "spread"), lines))
-    for note in results.notes + (
-        ["Interrupted: these are the cases that had finished."] * results.interrupted
-    ):
+    for note in results.notes + (["Interrupted: these are the cases that had finished."] * results.interrupted):
         console.print(printable(note))
 
 

@@ -91,9 +91,7 @@ def _check(code: str, namespace: dict[str, Any], expected: NDArray, case: Case) 
     return {"status": "ok", "shared": shared, "peak_bytes": peak_memory(convert_and_wait)}
 
 
-def run_case(
-    case: Case, strategies: dict[str, Any], repeats: int, send: Send
-) -> dict[str, dict[str, Any]] | str:
+def run_case(case: Case, strategies: dict[str, Any], repeats: int, send: Send) -> dict[str, dict[str, Any]] | str:
     """Each strategy's row, or the reason why this case cannot be made."""
 
     def make() -> tuple[Any, NDArray]:

@@ -28,9 +28,7 @@ def _pairs(actual: Any, expected: Any) -> Iterator[tuple[str, Any, Any]]:
     trees = FlatTree(actual), FlatTree(expected)
     ours, theirs = (tree.leaves_by_path() for tree in trees)
     if ours.keys() != theirs.keys():
-        raise AssertionError(
-            f"the trees differ at: {', '.join(sorted(ours.keys() ^ theirs.keys())) or 'the root'}"
-        )
+        raise AssertionError(f"the trees differ at: {', '.join(sorted(ours.keys() ^ theirs.keys())) or 'the root'}")
     for path, leaf in ours.items():
         yield path, leaf, theirs[path]
 
@@ -39,9 +37,7 @@ def _comparable(array: NDArray) -> NDArray:
     return array.astype(np.float32) if _dtypes.name_of(array.dtype) in _dtypes.EXTENDED else array
 
 
-def _compare(
-    actual: Any, expected: Any, check_dtype: bool, check: Callable[[NDArray, NDArray, str], None]
-) -> None:
+def _compare(actual: Any, expected: Any, check_dtype: bool, check: Callable[[NDArray, NDArray, str], None]) -> None:
     for path, ours, theirs in _pairs(actual, expected):
         where = f" at {path}" if path else ""
         if not any(is_array(leaf) or isinstance(leaf, _NUMBERS) for leaf in (ours, theirs)):
@@ -54,15 +50,8 @@ def _compare(
         if a.shape != b.shape:
             raise AssertionError(f"shapes differ{where}: {a.shape} != {b.shape}")
         # Python numbers and lists have no dtype of their own.
-        if (
-            check_dtype
-            and is_array(ours)
-            and is_array(theirs)
-            and _dtypes.name_of(a.dtype) != _dtypes.name_of(b.dtype)
-        ):
-            raise AssertionError(
-                f"dtypes differ{where}: {a.dtype} != {b.dtype}. Pass check_dtype=False to allow it."
-            )
+        if check_dtype and is_array(ours) and is_array(theirs) and _dtypes.name_of(a.dtype) != _dtypes.name_of(b.dtype):
+            raise AssertionError(f"dtypes differ{where}: {a.dtype} != {b.dtype}. Pass check_dtype=False to allow it.")
         check(a, b, where.strip())
 
 
@@ -116,9 +105,7 @@ def _forbid(what: str, offends: Callable[[Site], bool]) -> Iterator[None]:
     report = watching.report()
     offending = tuple(filter(offends, report.sites))
     if offending:
-        raise AssertionError(
-            f"the block was to make no {what}. {dataclasses.replace(report, sites=offending)}"
-        )
+        raise AssertionError(f"the block was to make no {what}. {dataclasses.replace(report, sites=offending)}")
 
 
 def no_copy() -> contextlib._GeneratorContextManager[None]:

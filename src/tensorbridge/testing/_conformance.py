@@ -48,11 +48,7 @@ def _same_bits(x: Any, expected: Any) -> bool:
 
 def _held_dtypes(backend: Backend) -> list[str]:
     held = backend.capabilities().dtypes
-    return [
-        name
-        for name in _dtypes.NUMERIC
-        if (held is None or name in held) and _dtypes.from_name(name) is not None
-    ]
+    return [name for name in _dtypes.NUMERIC if (held is None or name in held) and _dtypes.from_name(name) is not None]
 
 
 def _ramp(backend: Backend) -> Any:
@@ -123,15 +119,11 @@ def _promises_are_kept(backend: Backend) -> None:
     access = backend.capabilities().access
     frozen = np.frombuffer(_ramp(backend).tobytes(), _ramp(backend).dtype)
     if access != "flagged":
-        _require(
-            not shares_memory(frozen, convert(frozen, backend.name)), "read-only memory is shared by default"
-        )
+        _require(not shares_memory(frozen, convert(frozen, backend.name)), "read-only memory is shared by default")
     if access == "immutable":
         x = convert(_ramp(backend), backend.name)
         view = to_numpy(x)
-        _require(
-            not (view.flags.writeable and shares_memory(view, x)), "an immutable array gives a writable view"
-        )
+        _require(not (view.flags.writeable and shares_memory(view, x)), "an immutable array gives a writable view")
 
 
 def _own_arrays_pass_through(backend: Backend) -> None:

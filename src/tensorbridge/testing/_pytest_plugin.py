@@ -31,9 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    chosen = any(
-        "bridge_backend" in str(mark.args[:1]) for mark in metafunc.definition.iter_markers("parametrize")
-    )
+    chosen = any("bridge_backend" in str(mark.args[:1]) for mark in metafunc.definition.iter_markers("parametrize"))
     if "bridge_backend" in metafunc.fixturenames and not chosen:
         names = _required(metafunc.config) or list(filter(_registry.is_installed, _registry.names()))
         metafunc.parametrize("bridge_backend", names, indirect=True)

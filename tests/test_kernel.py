@@ -1,0 +1,150 @@
+"""The strided copy against NumPy: vectorised and portable, on one thread and on several."""
+
+import itertools
+import mmap
+import os
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import STANDARD, dtype_named, random_bits, run_python
+
+import tensorbridge as bridge
+from tensorbridge._copy import kernel_for
+from tensorbridge._native import accelerator
+
+pytestmark = pytest.mark.skipif(accelerator is None, reason="the accelerator is off")
+SIZES = ["uint8", "uint16", "uint32", "uint64", "complex128"]
+
+
+def check(source, dtype=None, order="C"):
+    dtype = np.dtype(dtype or source.dtype.newbyteorder("="))
+    expected = source.astype(dtype, order=order).tobytes()
+    for simd, threads in ((True, 1), (False, 1), (True, 3)):
+        # Exactly the size of the result, so that a sanitizer sees any write past its end.
+        out = np.full(source.shape, 1, dtype, order=order)
+        assert accelerator.copy(out, source, kernel_for(source.dtype, dtype, False), simd, threads)
+        assert out.tobytes() == expected
+
+
+def exact_block(shape, name):
+    return random_bits(shape, name).copy()
+
+
+@st.composite
+def views(draw, names):
+    lengths = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31, 33, 64, 67, 130, 257, 1031])
+    shape = draw(st.lists(lengths, min_size=1, max_size=5))
+    while np.prod(shape) > 300_000:
+        shape[int(np.argmax(shape))] //= 3
+    array = exact_block(shape, draw(st.sampled_from(names)))
+    steps = st.sampled_from([1, 1, 1, 1, -1, -1, 2, -2, 3])
+    array = array[tuple(slice(draw(st.sampled_from([None, None, 1])), None, draw(steps)) for _ in shape)]
+    array = array.transpose(draw(st.permutations(range(len(shape)))))
+    if draw(st.integers(0, 5)) == 0:
+        axis = draw(st.integers(0, array.ndim))
+        array = np.expand_dims(array, axis)
+        array = np.broadcast_to(array, (*array.shape[:axis], 3, *array.shape[axis + 1 :]))
+    return array
+
+
+@settings(max_examples=600)
+@given(views(SIZES), st.sampled_from("CF"), st.booleans())
+def test_any_view(view, order, swapped):
+    check(view.view(view.dtype.newbyteorder()) if swapped else view, order=order)
+
+
+@settings(max_examples=300)
+@given(views(["int8", "uint16", "int32", "int64"]), st.sampled_from(["uint8", "int64", "float32", "float64"]), st.booleans())
+def test_any_view_with_a_cast(view, dtype, swapped):
+    check(view.view(view.dtype.newbyteorder()) if swapped else view, dtype)
+
+
+@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 9, 16, 21, 70])
+def test_image_layouts(name, channels):
+    images = exact_block((2, 37, 41, channels), name)
+    planes = exact_block((2, channels, 37, 41), name)
+    for view in (images[..., ::-1], images[..., :-1], images[:, :, ::-1], images.transpose(0, 3, 1, 2)):
+        check(view)
+    check(images.transpose(0, 2, 1, 3))
+    check(planes.transpose(0, 2, 3, 1))
+    check(planes[:, ::-1].transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_arrays_large_enough_for_prefetching_and_streaming(name):
+    rows = 4_500_000 // np.dtype(name).itemsize // 1021
+    block = exact_block((rows, 1021), name)
+    for view in (block, block.T, np.rot90(block), block[::2, ::2].T, block.view(block.dtype.newbyteorder()).T):
+        check(view)
+    check(exact_block((rows // 3, 1021, 3), name).transpose(1, 0, 2))
+
+
+def test_every_cast_it_offers_is_numpys():
+    offered = 0
+    for before, after in itertools.product([*STANDARD, "bfloat16"], repeat=2):
+        source, target = dtype_named(before), dtype_named(after)
+        kernel = kernel_for(source, target, False)
+        if kernel is None:
+            continue
+        offered += 1
+        ordinary = np.random.default_rng(0).uniform(0, 127, 1003).astype(source)
+        with np.errstate(all="ignore"):
+            for values in (ordinary, random_bits((1003,), before), *random_bits((200, 1), before, seed=1)):
+                out = np.empty(values.shape, target)
+                if accelerator.copy(out, values, kernel):
+                    assert out.tobytes() == values.astype(target).tobytes(), (before, after)
+                else:
+                    assert values is not ordinary
+    assert offered > 120
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect")
+def test_no_read_outside_the_array():
+    """Vector loads must stop at the array's ends, which here touch unreadable pages."""
+    page = mmap.PAGESIZE
+    run_python(f"""
+        import ctypes, mmap, numpy as np, tensorbridge as bridge
+        memory = np.frombuffer(mmap.mmap(-1, 14 * {page}), np.uint8)
+        for guard in (0, 13):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard * {page}), {page}, 0) == 0
+        for dtype in ("u1", "u2", "u4", "u8"):
+            flat = memory[{page}:-{page}].view(dtype)
+            pixels, planes = flat.reshape(-1, 3), flat.reshape(3, -1)
+            for view in (flat[::-1], flat[1::2], flat[::-3], pixels[:, ::-1], pixels[::-1], pixels.T, planes.T,
+                         pixels[:, 1:], flat.reshape(48, -1).T, np.broadcast_to(flat[:, None], (flat.size, 3))):
+                assert np.array_equal(bridge.to_numpy(view, copy=True, order="C"), view)
+    """)
+
+
+@pytest.mark.once
+def test_more_than_2_to_the_31_elements():
+    row = random_bits((65_537,), "uint8")
+    source = np.lib.stride_tricks.as_strided(np.tile(row, 2), (32_771, row.size), (1, 1))
+    assert source.size > 2**31
+    result = bridge.to_numpy(source[:, ::-1], copy=True, order="C")
+    for n in (0, 16_385, 32_767, 32_768, 32_770):
+        assert np.array_equal(result[n], source[n, ::-1])
+    transposed = bridge.to_numpy(result.T, order="C")
+    for n in (0, 40_000, 65_536):
+        assert np.array_equal(transposed[n], result[:, n])
+    del result
+    flat = transposed.reshape(-1)
+    assert np.array_equal(bridge.to_numpy(flat[::-1], copy=True)[::-4099], flat[::4099])
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_threads_respect_the_environment_and_affinity(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert accelerator.thread_limit() == 1
+    monkeypatch.setenv("OMP_NUM_THREADS", "64,2")
+    cpus = os.sched_getaffinity(0)
+    assert 1 <= accelerator.thread_limit() <= len(cpus)
+    os.sched_setaffinity(0, {min(cpus)})
+    try:
+        assert accelerator.thread_limit() == 1
+    finally:
+        os.sched_setaffinity(0, cpus)
