@@ -173,7 +173,9 @@ def _slow(backend):
         program = jax.jit(lambda m, value: (m @ m @ m @ m @ m @ m @ m @ m @ m)[0, 0] * 1024 * value)
         return lambda value: program(matrix, value)
     matrix = mx.np.full((1024, 1024), 1 / 1024, "float32")
-    return lambda value: functools.reduce(mx.np.dot, [matrix] * 6)[0, 0] * 1024 * mx.np.array(value)
+    return mx.util.use_np_shape(
+        lambda value: functools.reduce(mx.np.dot, [matrix] * 6)[0, 0] * 1024 * mx.np.array(value)
+    )
 
 
 def pending(backend, value=3.0):
@@ -193,5 +195,7 @@ def run_python(code=None, *, arguments=(), status=0, cwd=None, **environment):
 
 def run_isolated(name, **environment):
     """Run one of tests/isolated, whose files need an interpreter set up in their own way."""
-    done = run_python(arguments=["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/isolated" / name], **environment)
+    done = run_python(
+        arguments=["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/isolated" / name], **environment
+    )
     assert " passed" in done.stdout and " skipped" not in done.stdout

@@ -89,7 +89,9 @@ def test_errors_are_also_the_builtins_that_callers_catch(name, builtins):
 @pytest.mark.parametrize("target", ["numpy", "torch", "jax", "tensorflow", "mxnet", "cupy"])
 def test_converters_pass_for_functions(target):
     function = getattr(bridge, f"to_{target}")
-    defaults = {name: p.default for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
+    defaults = {
+        name: p.default for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY
+    }
     assert defaults == dict.fromkeys(["copy", "dtype", "device", "writable", "sync"]) | {"order": "K", "donate": False}
     assert function.__name__ == f"to_{target}" and "donate" in function.__doc__
     assert pickle.loads(pickle.dumps(function)) is function
@@ -129,7 +131,12 @@ def test_repeated_calls_do_not_reach_the_planner(source, monkeypatch):
 
     targets = set(BACKENDS) - {"mxnet"}
     modes = [False] if accelerator is None else [False, None, True]
-    calls = [(target, copy) for target in targets for copy in modes if (source, target, copy) != ("tensorflow", "tensorflow", True)]
+    calls = [
+        (target, copy)
+        for target in targets
+        for copy in modes
+        if (source, target, copy) != ("tensorflow", "tensorflow", True)
+    ]
     for target, copy in calls:
         bridge.convert(make(source, np.ones((3, 4), np.float32)), target, copy=copy)
     monkeypatch.setattr(_convert, "plan_call", None)

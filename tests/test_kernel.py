@@ -57,7 +57,11 @@ def test_any_view(view, order, swapped):
 
 
 @settings(max_examples=300)
-@given(views(["int8", "uint16", "int32", "int64"]), st.sampled_from(["uint8", "int64", "float32", "float64"]), st.booleans())
+@given(
+    views(["int8", "uint16", "int32", "int64"]),
+    st.sampled_from(["uint8", "int64", "float32", "float64"]),
+    st.booleans(),
+)
 def test_any_view_with_a_cast(view, dtype, swapped):
     check(view.view(view.dtype.newbyteorder()) if swapped else view, dtype)
 

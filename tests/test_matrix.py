@@ -104,7 +104,9 @@ def test_values_and_sharing(source, target, name):
             bridge.convert(make(source, random_bits((3,), name)), target)
         return
     convert = getattr(bridge, f"to_{target}")
-    for (layout, x, values), copy, _ in ((a, c, n) for a in layouts(source, name) for c in (None, True, False) for n in "12"):
+    for (layout, x, values), copy, _ in (
+        (a, c, n) for a in layouts(source, name) for c in (None, True, False) for n in "12"
+    ):
         case = (layout, copy)
         possible = can_share(source, target, layout, name)
         if copy is False and not possible:
@@ -119,7 +121,11 @@ def test_values_and_sharing(source, target, name):
             continue
         expected = possible and (copy is False or (copy is None and shares_by_default(source, target, layout)))
         assert (address(result) == address(x)) == expected, case
-        assert (plan.shares, bool(plan.reasons), bridge.shares_memory(x, result)) == (expected, not expected, expected), case
+        assert (plan.shares, bool(plan.reasons), bridge.shares_memory(x, result)) == (
+            expected,
+            not expected,
+            expected,
+        ), case
         assert plan.copies == (0 if expected else 1) or (target, name[:6]) == ("tensorflow", "float8"), case
         if target == "numpy":
             assert result.flags.writeable == plan.writable, case

@@ -135,7 +135,11 @@ class TestTorchSources:
     def test_lazy_flags(self, target):
         plain = torch.full((300, 300), 1 + 2j)
         plain.numpy()
-        cases = [(plain.conj().imag, -2), (plain.conj(), 1 - 2j), (torch._C._VariableFunctions._neg_view(plain), -1 - 2j)]
+        cases = [
+            (plain.conj().imag, -2),
+            (plain.conj(), 1 - 2j),
+            (torch._C._VariableFunctions._neg_view(plain), -1 - 2j),
+        ]
         for lazy, value in cases:
             for _ in range(40):  # so that routes cached for the plain tensors are tried on the lazy ones
                 for copy in (None, True):
@@ -257,7 +261,10 @@ class TestBorrow:
 
     @pytest.mark.parametrize("kind", ["read-only", *among("jax", "tensorflow"), *["autograd"] * len(among("torch"))])
     def test_what_must_not_be_written_is_refused_on_entry(self, kind):
-        with pytest.raises(bridge.UnsupportedArrayError, match="cannot borrow"), bridge.borrow(source_of(kind), "numpy"):
+        with (
+            pytest.raises(bridge.UnsupportedArrayError, match="cannot borrow"),
+            bridge.borrow(source_of(kind), "numpy"),
+        ):
             pytest.fail("the block ran")
 
     @pytest.mark.parametrize("x", [[1, 2], 3.0, b"ab", np.float32(1)])

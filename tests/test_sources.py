@@ -197,7 +197,11 @@ def test_modules_as_targets():
     import array_api_compat.torch
     import jax.numpy
 
-    for module, kind in [(np, np.ndarray), (array_api_compat.numpy, np.ndarray), (array_api_compat.torch, torch.Tensor)]:
+    for module, kind in [
+        (np, np.ndarray),
+        (array_api_compat.numpy, np.ndarray),
+        (array_api_compat.torch, torch.Tensor),
+    ]:
         assert type(bridge.convert(VALUES, module)) is kind
     assert type(bridge.convert(VALUES, jax.numpy)) is type(jnp.ones(1))
 

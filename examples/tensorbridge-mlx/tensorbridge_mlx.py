@@ -28,7 +28,7 @@ class MLXBackend(Backend):
 
     def export(self, x):
         # A handle of our own keeps the memory if `x` is later assigned to.
-        handle = x.view(mx.uint16) if x.dtype == mx.bfloat16 else mx.array(x)
+        handle = x.view(mx.uint16 if x.dtype == mx.bfloat16 else x.dtype)
         return np.asarray(handle).view(TO_NUMPY[x.dtype])
 
     def adopt(self, view, device):

@@ -142,7 +142,7 @@ def from_view(view: NDArray) -> object:
     capsule = None if accelerator is None else accelerator.to_capsule(view, code)
     if capsule is not None:
         return capsule
-    view = _memory.for_import(view)
+    view = _memory.tidy(view, unlock=True)
     # NumPy exports neither bfloat16 nor, before 1.25, bool.
     capsule = (view if code in (0, 1, 2, 5) else _memory.as_bits(view)).__dlpack__()
     managed = managed_tensor(capsule)
@@ -158,7 +158,9 @@ def request(producer: Any, **options: Any) -> object:
     """Ask for a versioned capsule, which can say read-only, and settle for a legacy one."""
     try:
         return producer.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:
+    except TypeError as error:
+        if type(error) is not TypeError:  # the producer's own refusal, not an unknown argument
+            raise
         return producer.__dlpack__(**options)
 
 

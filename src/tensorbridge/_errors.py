@@ -4,6 +4,9 @@
 class BridgeError(Exception):
     """Base class of every error that tensorbridge raises."""
 
+    # Inside tf.function, AutoGraph keeps an error's class only if it has exactly this initialiser.
+    __init__ = Exception.__init__
+
 
 class CopyRequiredError(BridgeError, ValueError, BufferError):
     """``copy=False`` was given, and the memory cannot be shared."""
@@ -27,6 +30,8 @@ class DeviceError(BridgeError, ValueError):
 
 class BackendUnavailableError(BridgeError, ImportError):
     """A framework, plug-in or optional dependency cannot be imported."""
+
+    __init__ = ImportError.__init__
 
 
 class HostSyncError(BridgeError, RuntimeError):

@@ -47,6 +47,8 @@ def execute(job: Job) -> Any:
         result = _hand_over(job)
     else:
         view = _share(job) if route == "host-view" else _gather(job)
+        if job.target.capabilities().layout != "any" and _dtypes.name_of(view.dtype) in _dtypes.NUMERIC:
+            view = _memory.tidy(view)
         result = (job.target.adopt if steps.device.is_host else job.target.upload)(view, steps.device)
     if job.flags_read_only and (route != "identity" or job.options.writable is False):
         result = _memory.read_only(result)

@@ -65,13 +65,14 @@ def read_only(array: NDArray) -> NDArray:
     return array
 
 
-def for_import(array: NDArray) -> NDArray:
-    """The same memory as frameworks insist on having it: flagged writable, no odd strides on unit axes."""
-    if is_writable(array) and 1 not in array.shape:
+def tidy(array: NDArray, *, unlock: bool = False) -> NDArray:
+    """The same memory without odd strides on unit axes, which frameworks reject. `unlock` flags it writable."""
+    writable = is_writable(array)
+    if 1 not in array.shape and (writable or not unlock):
         return array
     dense = _layout.dense_strides(array.shape, array.itemsize)
     strides = [d if n == 1 else s for n, s, d in zip(array.shape, array.strides, dense, strict=True)]
-    return view_at(address_of(array), array.shape, strides, array.dtype, array)
+    return view_at(address_of(array), array.shape, strides, array.dtype, array, writable=writable or unlock)
 
 
 def as_bits(array: NDArray) -> NDArray:

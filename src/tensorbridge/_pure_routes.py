@@ -19,8 +19,7 @@ _CONTIGUOUS = 0b11  # NumPy's flags for C and Fortran order
 
 
 def add(job: Job, entry: Entry) -> None:
-    target, options = job.target.capabilities(), job.options
-    for number, (guards, export, fits_all) in enumerate(entry.readers):
+    for number, (guards, export) in enumerate(entry.readers):
         try:
             view = export(job.original) if hold(guards, job.original) else None
         except Exception:
@@ -29,10 +28,8 @@ def add(job: Job, entry: Entry) -> None:
             continue
         # NumPy's flag for alignment is weaker than the planner's rule only for complex numbers.
         flags_suffice = view.flags.num & _CONTIGUOUS and view.flags.aligned and view.dtype.kind != "c"
-        if not (target.layout == "any" or flags_suffice) or (fits_all and options.dtype is not None):
+        if job.target.capabilities().layout != "any" and not flags_suffice:
             return
-        if fits_all and (target.layout not in ("any", "forward") or options.order != "K"):
-            guards = (*guards, (fits_all, True))
         if number not in entry.routes:
             entry.pure_routes.append((guards, export, entry.routes.setdefault(number, {})))
         entry.routes[number][view.dtype, view.flags.num] = _finisher(job, view)

@@ -49,6 +49,7 @@ class _Route(NamedTuple):
     kernel: _copy.Kernel | None
     ties: bool
     label: tuple[str, str]
+    guards: tuple[Guard, ...]
 
 
 Slots = tuple[dict[Any, Entry], ...]
@@ -104,10 +105,22 @@ def remember(job: Job, to: Any, given: Mapping[str, Any]) -> None:
             _entry(job, to, key, Entry((), _callable(identity_guards), (), {}, []))
         return
     if (accelerator is not None or plan.route == "host-view") and _is_cacheable(job):
-        readers = job.source._readers(type(x))
+        readers = _usable_readers(job)
         if readers:
             fresh = Entry(_callable(example_guards), None, tuple(map(_prepared, readers)), {}, [])
             (_pure_routes.add if accelerator is None else _add_route)(job, _entry(job, to, key, fresh))
+
+
+def _usable_readers(job: Job) -> list[Reader]:
+    """A reader that leaves a mark on the source may see only arrays that will go on to be shared."""
+    options = job.options
+    may_mark = job.plan.route == "host-view" and options.dtype is None and options.order != "F"
+    any_layout = job.target.capabilities().layout in ("any", "forward") and options.order == "K"
+    return [
+        reader if reader.fits_all is None or any_layout else reader._replace(guards=(*reader.guards, (reader.fits_all, True)))
+        for reader in job.source._readers(type(job.original))
+        if reader.fits_all is None or may_mark
+    ]
 
 
 def _is_cacheable(job: Job) -> bool:
@@ -149,7 +162,7 @@ def _callable(guards: tuple[Guard, ...]) -> tuple[Guard, ...]:
 
 def _prepared(reader: Reader) -> tuple[Any, ...]:
     if accelerator is None:
-        return (_callable(reader.guards), reader.export, reader.fits_all)
+        return (_callable(reader.guards), reader.export)
     return (_READER_KINDS.index(reader.kind), reader.export, reader.guards, reader.exchange, reader.settles)
 
 
@@ -176,6 +189,7 @@ def _add_route(job: Job, entry: Entry) -> None:
         kernel,
         ties_by_address(job),
         (f"to_{plan.target}", plan.source),
+        job.source._dtype_guards(job.original),
     )
 
 

@@ -82,9 +82,7 @@ def _report_pairs(device: str, names: list[str]) -> None:
         uncached += [f"{source}:{target}" for target, (_, cached) in outcomes.items() if not cached]
     _print_table(f"Sharing a float32 array on {device}: by default, or with the option shown", rows)
     if uncached:
-        print(
-            "  Planned on each call (only host arrays of NumPy, torch, JAX and TensorFlow have cached routes):"
-        )
+        print("  Planned on each call (only host arrays of NumPy, torch, JAX and TensorFlow have cached routes):")
         print(printable(f"  {', '.join(uncached)}"))
     else:
         print("  Each of these routes is cached.")

@@ -103,7 +103,8 @@ static bool find_route(match *m, PyObject *entry, PyObject *x) {
     if (!key) return false;
     m->route = Py_XNewRef(PyDict_GetItemWithError(FIELD(entry, ENTRY_ROUTES), key));
     Py_DECREF(key);
-    return m->route && guards_hold(FIELD(FIELD(m->route, ROUTE_ADOPTER), ADOPTER_GUARDS), NULL);
+    return m->route && guards_hold(FIELD(m->route, ROUTE_GUARDS), x) &&
+           guards_hold(FIELD(FIELD(m->route, ROUTE_ADOPTER), ADOPTER_GUARDS), NULL);
 }
 
 static double now(void) {

@@ -43,6 +43,11 @@ def _address(x: Any) -> int:
     return pointer.value or 0
 
 
+def _numpy_shapes() -> Any:
+    """Outside this mode, MXNet takes a scalar's shape, and an axis of length 0, for "unknown"."""
+    return mx.util.np_shape(True)
+
+
 def _numpy_style(x: Any) -> Any:
     return x if isinstance(x, mx.np.ndarray) else x.as_np_ndarray()
 
@@ -122,7 +127,7 @@ class MXNetBackend(Backend):
 
     def assign(self, x: Any, value: Any) -> None:
         if value.size:
-            with mx.autograd.pause():
+            with mx.autograd.pause(), _numpy_shapes():
                 value.copyto(_numpy_style(_data(x)))
             # The engine reads `value` later, and the borrower may still hold it.
             self.wait(x)
@@ -147,11 +152,13 @@ class MXNetBackend(Backend):
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
         x = _numpy_style(_data(x))
-        moved = x.as_in_ctx(_context(device))
-        return moved.astype(dtype, copy=moved is x)
+        with _numpy_shapes():
+            moved = x.as_in_ctx(_context(device))
+            return moved.astype(dtype, copy=moved is x)
 
     def upload(self, view: NDArray, device: Device) -> Any:
-        return mx.np.array(view, dtype=view.dtype, ctx=_context(device))
+        with _numpy_shapes():
+            return mx.np.array(view, dtype=view.dtype, ctx=_context(device))
 
     def export_dlpack(self, x: Any, stream: int | None) -> object:
         capsule = _data(x).to_dlpack_for_write()
@@ -186,7 +193,7 @@ class MXNetBackend(Backend):
 
     def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
         # The engine runs each copy before any write that is queued later.
-        with mx.autograd.pause():
+        with mx.autograd.pause(), _numpy_shapes():
             snapshots = [
                 _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned()) for x in arrays
             ]

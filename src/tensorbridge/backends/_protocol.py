@@ -194,6 +194,10 @@ class Backend(abc.ABC):
         """How cached routes may read arrays of exactly this type. Empty: always plan afresh."""
         return ()
 
+    def _dtype_guards(self, x: Any) -> tuple[Guard, ...]:
+        """What tells the dtype of `x` from others that a reader shows as the same NumPy dtype."""
+        return ()
+
     def _caches_own_arrays(self, device: Device, route: str) -> bool:
         """Whether the readers' guards also settle a conversion from this framework to itself."""
         return True

@@ -153,18 +153,21 @@ def from_module_name(module: str) -> str | None:
     return PACKAGES.get(package) or (package if is_known(package) else None)
 
 
-def call_uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` out of sight of torch.compile and AutoGraph, which would rewrite our own code."""
-    if "torch._dynamo" in sys.modules:
-        return (_uncompiled or _make_uncompiled())(function, arguments)
-    return function(*arguments)
-
-
-call_uncompiled.autograph_info__ = None  # type: ignore[attr-defined]
 _uncompiled: Any = None
 
 
-def _make_uncompiled() -> Any:
+def _compiler_is_loaded() -> bool:
     global _uncompiled
-    _uncompiled = sys.modules["torch"].compiler.disable(lambda function, arguments: function(*arguments))
-    return _uncompiled
+    if _uncompiled is None and "torch._dynamo" in sys.modules:
+        _uncompiled = sys.modules["torch"].compiler.disable(lambda function, arguments: function(*arguments))
+    return _uncompiled is not None
+
+
+def call_uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` out of sight of torch.compile and AutoGraph, which would rewrite our own code."""
+    return _uncompiled(function, arguments) if _compiler_is_loaded() else function(*arguments)
+
+
+# The marks that torch's assume_constant_result and TensorFlow's do_not_convert leave, without importing either.
+_compiler_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
+call_uncompiled.autograph_info__ = None  # type: ignore[attr-defined]

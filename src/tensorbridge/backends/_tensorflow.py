@@ -14,6 +14,7 @@ from .. import _devices, _dlpack, _dtypes, _memory
 from .._devices import CPU, Device
 from .._dtypes import DType, NDArray
 from .._errors import BridgeError, UnsupportedDtypeError
+from .._native import accelerator
 from ._hooks import Adopter, Autodiff, Blocker, Guard, Reader
 from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
@@ -28,6 +29,7 @@ _CAPABILITIES = Capabilities(
     alignment=_memory.ALIGNMENT,
     dlpack_devices=frozenset({"cuda"}),
 )
+_QUANTIZED = frozenset(dtype.as_datatype_enum for dtype in tf.dtypes.QUANTIZED_DTYPES)
 _COMPOSITES = (
     (tf.SparseTensor, "a sparse TensorFlow tensor", "Call tf.sparse.to_dense(x) first"),
     (tf.RaggedTensor, "a ragged TensorFlow tensor", "Pad it with x.to_tensor()"),
@@ -88,6 +90,10 @@ def _to_view(x: Any) -> NDArray:
         return np.asarray(tf.reshape(x, [1])).reshape(())
 
 
+def _read_unquantized(x: Any) -> NDArray | None:
+    return None if x._datatype_enum() in _QUANTIZED else x._numpy_internal()
+
+
 def _is_numeric(x: Any) -> bool:
     return x.dtype.name in _dtypes.NUMERIC
 
@@ -127,7 +133,8 @@ def _direct_view() -> Callable[[Any], NDArray] | None:
     try:
         read = inspect.getattr_static(_EagerTensor, "_numpy_internal")
         sample = _memory.empty(3, "int32")
-        return read if np.shares_memory(read(BACKEND.adopt(sample, CPU)), sample) else None
+        x = BACKEND.adopt(sample, CPU)
+        return read if np.shares_memory(read(x), sample) and x._datatype_enum() == tf.int32.as_datatype_enum else None
     except Exception:
         return None
 
@@ -248,7 +255,13 @@ class TensorFlowBackend(Backend):
         on_host = () if only_host else _ON_HOST
         public = Reader("call", _to_view, (*on_host, (_is_numeric, True)))
         read = _direct_view()
-        return (public,) if read is None else (Reader("call", read, on_host), public)
+        if read is None:
+            return (public,)
+        return (Reader("call", read if accelerator else _read_unquantized, on_host), public)
+
+    def _dtype_guards(self, x: Any) -> tuple[Guard, ...]:
+        # A quantized tensor is read as plain integers.
+        return ((_EagerTensor._datatype_enum, x._datatype_enum()),) if _direct_view() and x.dtype.is_integer else ()
 
     def _caches_own_arrays(self, device: Device, route: str) -> bool:
         return route == "identity"  # a copy depends on whether a tape is watching

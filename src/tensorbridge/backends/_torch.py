@@ -15,6 +15,7 @@ from .. import _dlpack, _dtypes, _layout, _memory
 from .._devices import CPU, Device
 from .._dtypes import DType, NDArray
 from .._errors import BridgeError, UnsupportedDtypeError
+from .._native import accelerator
 from ._hooks import Adopter, Autodiff, Blocker, Exchange, Guard, Reader, TreeNode
 from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
@@ -53,7 +54,7 @@ def _to_view(x: Any) -> NDArray:
 
 
 def _from_view(view: NDArray) -> Any:
-    view = _memory.for_import(view)
+    view = _memory.tidy(view, unlock=True)
     name = _dtypes.name_of(view.dtype)
     if name in _dtypes.EXTENDED:
         return torch.from_numpy(_memory.as_bits(view)).view(_DTYPES[name])
@@ -127,8 +128,6 @@ def _torch_device(device: Device) -> Any:
 @functools.cache
 def _exchange() -> Exchange | None:
     """The C exchange API, if this torch has it and a trial through it gives the right tensor."""
-    from .._native import accelerator
-
     api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     sample = np.arange(6, dtype=np.float32).reshape(2, 3).T
     try:
@@ -335,12 +334,11 @@ class TorchBackend(Backend):
                 Reader("exchange", _to_view, plain, exchange._replace(standard_export=_numpy)),
                 Reader("exchange", _to_view, needs_grad, exchange),
             )
+        ordinary = Reader("call", _read_ordinary, fits_all=_fits_all)
+        if accelerator is not None:  # it tries every reader, and not only those that have shared before
+            return (ordinary,)
         on_host = ((_member("is_cpu"), True), (_has_memory, True))
-        return (
-            Reader("call", _read_ordinary, fits_all=_fits_all),
-            Reader("call", _to_view, plain + on_host, fits_all=_fits_all),
-            Reader("call", _to_view, needs_grad + on_host, fits_all=_fits_all),
-        )
+        return (ordinary, *(Reader("call", _to_view, guards + on_host, fits_all=_fits_all) for guards in (plain, needs_grad)))
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         exchange = _exchange()

@@ -106,6 +106,12 @@ def _views_outlive_their_sources(backend: Backend) -> None:
     _require(np.array_equal(view, expected) and churn, "a view changed after its source was dropped")
 
 
+def _exports_are_views(backend: Backend) -> None:
+    x = convert(_ramp(backend), backend.name)
+    if explain(x, "numpy").shares:
+        _require(np.shares_memory(to_numpy(x), to_numpy(x)), "export() copies, though describe() gives no obstacle")
+
+
 def _memory_is_released(backend: Backend) -> None:
     array = _ramp(backend).copy()
     alive = weakref.ref(array)
@@ -151,6 +157,7 @@ _CHECKS: tuple[Callable[[Backend], None], ...] = (
     _plans_are_true,
     _copies_are_independent,
     _views_outlive_their_sources,
+    _exports_are_views,
     _memory_is_released,
     _promises_are_kept,
     _own_arrays_pass_through,

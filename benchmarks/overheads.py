@@ -1,0 +1,84 @@
+"""What importing, the policy, `accepts` and `watch` cost, and what `fetch` saves."""
+
+from __future__ import annotations
+
+import contextlib
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import NAMES, bridge, measure, table, torch
+
+from tensorbridge.bench import make_input
+
+LOOP = runpy.run_path(str(Path(__file__).parent.parent / "examples/training_loop.py"))
+
+
+def added(before: Any, after: Any, names: dict[str, Any] | None = None, **options: Any) -> float:
+    timings = measure({"before": before, "after": after}, names, **{"repeats": 21, **options})
+    return timings["after"].seconds - timings["before"].seconds
+
+
+def importing(module: str) -> Callable[[], object]:
+    return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+
+
+def calls() -> None:
+    def plain(x: Any, width: int = 3) -> Any:
+        return x
+
+    x = make_input("jax", "1KiB")[0]
+    names = {**NAMES, "x": x, "a": np.ones(4), "plain": plain, "decorated": bridge.accepts("numpy")(plain)}
+    policy = added("bridge.to_numpy(x, sync='allow')", "bridge.to_numpy(x, sync='warn')", names)
+    rows = [
+        ["`import tensorbridge`, over `import numpy`", f"{added(importing('numpy'), importing('tensorbridge')) * 1e3:.0f} ms"],
+        ['`sync="warn"` over `sync="allow"`, finished JAX array', f"{policy * 1e6:.2f} us"],
+        ["JAX's `is_ready()`, asked once for each array", f"{added('pass', 'x.is_ready()', names) * 1e6:.2f} us"],
+        ["`@accepts`, call already in its framework", f"{added('plain(a, width=5)', 'decorated(a, width=5)', names) * 1e6:.2f} us"],
+    ]
+    table(["Cost", "Added"], rows)
+
+
+def torch_loop() -> None:
+    images, labels = torch.from_numpy(LOOP["IMAGES"]), torch.from_numpy(LOOP["DIGITS"].target)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in torch.randint(len(images), (50, 256)):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+
+def watching() -> None:
+    rows = []
+    for name, loop in {"JAX": lambda: LOOP["train_blocking"](10), "torch": torch_loop}.items():
+        with contextlib.ExitStack() as active:
+
+            def switch(task: str) -> None:
+                active.close()
+                if task == "watched":
+                    active.enter_context(bridge.watch())
+
+            bare, watched = measure({"bare": loop, "watched": loop}, repeats=101, before=switch).values()
+        noise = (bare.spread + watched.spread) / 2 / bare.seconds
+        rows.append([name, f"{watched.seconds / bare.seconds - 1:+.1%}", f"±{noise:.1%}"])
+    table(["Training loop on digits", "Under `watch`", "Spread of a turn"], rows)
+
+
+def fetching() -> None:
+    assert LOOP["train_blocking"](20) == LOOP["train_fetching"](20)
+    timings = measure({name: lambda name=name: LOOP[f"train_{name}"](100) for name in ("blocking", "fetching")})
+    table(["100 steps of the example", "s"], [[name, f"{t.seconds:.2f} ± {t.spread:.2f}"] for name, t in timings.items()])
+
+
+if __name__ == "__main__":
+    calls()
+    watching()
+    fetching()

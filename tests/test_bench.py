@@ -1,0 +1,187 @@
+"""The benchmark's judgements and files. No test here depends on how fast anything is."""
+
+import csv
+import dataclasses
+import json
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from oracle import BACKENDS, ROOT, needs, queueing_backends, read, run_python
+
+import tensorbridge as bridge
+from tensorbridge import bench
+from tensorbridge._cli import main
+
+pytestmark = [pytest.mark.once, needs("rich", "matplotlib", "cloudpickle")]
+STORED = ROOT / "tests/data/bench-v1.json"
+SMALL = ["--pairs", "numpy:numpy", "--sizes", "1KiB", "--repeats", "3"]
+
+
+def test_measure_warms_up_and_interleaves():
+    calls = []
+    timings = bench.measure({name: lambda name=name: calls.append(name) for name in "ab"}, repeats=3, batch_seconds=0)
+    assert "".join(calls) == "aabb" + "abbaab" and all(timing.seconds > 0 for timing in timings.values())
+
+
+def test_every_kind_of_failure_is_shown_and_the_run_goes_on():
+    def vandal(x, target):
+        result = x.copy()
+        x += 1
+        return result
+
+    def tires(x, target, calls=iter(range(4))):  # noqa: B008
+        next(calls)
+        return x
+
+    custom = {
+        "aborts": lambda x, target: os.abort(),
+        "hangs": lambda x, target: time.sleep(600),
+        "shuffles": lambda x, target: x[::-1],
+        "widens": lambda x, target: x.astype(float),
+        "lists": lambda x, target: x.tolist(),
+        "vandal": vandal,
+        "refuses": lambda x, target: 1 / 0,
+        "tires": tires,
+        "chatty view": lambda x, target: (print("hello"), x[:])[1],
+    }
+    results = bench.run(pairs=["numpy:numpy"], sizes=[4096], strategies=["bridge-copy"], custom=custom, timeout=3)
+    rows = {row.strategy: row for row in results.measurements}
+    statuses = "ok aborted hung wrong wrong wrong wrong refused refused ok".split()
+    assert [row.status for row in rows.values()] == statuses
+    assert "SIGABRT" in rows["aborts"].detail and "ZeroDivisionError" in rows["refuses"].detail
+    assert [(row.strategy, row.shared) for row in results.best()] == [("chatty view", True), ("bridge-copy", False)]
+
+
+@needs("torch")
+def test_a_real_abort():
+    results = bench.run(pairs=[("numpy", "torch")], sizes="1KiB", layouts=["reversed"], repeats=3)
+    status = {row.strategy: row.status for row in results.measurements}
+    assert (status["bridge-share"], status["bridge-copy"], status["via-numpy"]) == ("refused", "ok", "refused")
+    assert status["dlpack"] in ("aborted", "refused")
+
+
+@pytest.mark.parametrize("layout", bench.LAYOUTS)
+def test_inputs_hold_the_values_promised(layout):
+    for source in BACKENDS:
+        try:
+            x, values = bench.make_input(source, "48KiB", "float32", layout)
+        except bridge.UnsupportedArrayError:
+            assert source != "numpy" and layout != "dense"
+            continue
+        assert (
+            np.array_equal(read(x), values) and 40_000 < values.nbytes <= 49_152 and not bridge.shares_memory(x, values)
+        )
+
+
+def test_the_command_over_every_pair(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("import tensorbridge\ndef way(x, target): return tensorbridge.convert(x, target)")
+    name = "+[bold]$x^$"
+    files = ["--json", f"{tmp_path}/r.json", "--csv", f"{tmp_path}/r.csv", "--plots", f"{tmp_path}/plots"]
+    assert main(["bench", "--sizes", "1k,4KiB", "--repeats", "3", f"--add={name}={tmp_path}/mine.py:way", *files]) == 0
+    printed, results = capsys.readouterr().out, bench.Results.load(tmp_path / "r.json")
+    assert name in printed and "best share" in printed and "best copy" in printed
+    ours = [row for row in results.measurements if row.strategy.startswith("bridge-")]
+    assert len(ours) == 4 * len(BACKENDS) * (len(BACKENDS) - 1) and results.environment["numpy"] == np.__version__
+    assert all(row.status == "ok" and row.shared == (row.strategy == "bridge-share") for row in ours)
+    assert f"'{name}" in {row["strategy"] for row in csv.DictReader((tmp_path / "r.csv").read_text().splitlines())}
+    assert all((tmp_path / "plots" / plot).read_bytes()[1:4] == b"PNG" for plot in ("sizes.png", "pairs.png"))
+
+
+def test_ctrl_c_keeps_what_was_measured(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"import os, time\ndef way(x, target):\n    if x.nbytes > 1024:\n"
+        f"        os.kill(os.getppid(), {int(signal.SIGINT)})\n        time.sleep(60)\n    return x\n"
+    )
+    launch = (
+        "import signal, sys, tensorbridge._cli as c; signal.signal(2, signal.default_int_handler); sys.exit(c.main())"
+    )
+    arguments = ["bench", *SMALL, "--sizes", "2KiB", "--add", "mine:way", "--json", "r.json"]
+    done = run_python(launch, arguments=arguments, cwd=tmp_path, status=130)
+    results = bench.Results.load(tmp_path / "r.json")
+    assert results.interrupted and {row.size for row in results.measurements} == {1024} and "Interrupted" in done.stdout
+
+
+@pytest.mark.parametrize("backend", queueing_backends())
+def test_bench_sync(backend, tmp_path, capsys):
+    assert (
+        main(["bench", "--json", f"{tmp_path}/s.json", "sync", "--backends", backend, "--side", "64", "--steps", "2"])
+        == 0
+    )
+    rows = bench.Results.load(tmp_path / "s.json").sync
+    assert len(rows) == 7 and all(row.work in capsys.readouterr().out for row in rows[3:4])
+
+
+def test_stored_results_of_version_1_open_whole(tmp_path):
+    bench.Results.load(STORED).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(STORED.read_text())
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "saved.json").write_text(STORED.read_text(), encoding, newline="\r\n")
+        assert bench.Results.load(tmp_path / "saved.json") == bench.Results.load(STORED)
+
+
+def test_compare_flags_only_what_is_beyond_the_noise(tmp_path, capsys):
+    template = next(row for row in bench.Results.load(STORED).measurements if row.status == "ok")
+    cases = {
+        "same": (1.1, 0.0),
+        "noisy": (2.0, 0.5),
+        "slower": (2.0, 0.01),
+        "faster": (0.5, 0.01),
+        "broken": (None, None),
+    }
+    before, after = bench.Results({"numpy": "1"}), bench.Results({"numpy": "2"})
+    for name, (seconds, spread) in cases.items():
+        row = dataclasses.replace(template, strategy=name, seconds=1.0, spread=0.01)
+        before.measurements.append(row)
+        after.measurements.append(
+            dataclasses.replace(row, seconds=seconds, spread=spread, status="ok" if seconds else "wrong")
+        )
+    assert [change.verdict for change in bench.compare(before, after)] == ["same", "same", "slower", "faster", "broken"]
+    before.save(tmp_path / "a.json"), after.save(tmp_path / "b.json")
+    assert main(["bench", "compare", f"{tmp_path}/a.json", f"{tmp_path}/b.json", "--fail-on-regression"]) == 1
+    assert {"numpy differs: 1 -> 2", "3 of 5 rows changed beyond the noise."} <= set(
+        capsys.readouterr().out.splitlines()
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda text: text[:200], "not valid JSON"),
+        (lambda text: "[]", "not a tensorbridge bench file"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"nbytes"', '"bytes"'), "measurements[0].nbytes is missing"),
+        (lambda text: text.replace('"size": ', '"size": true, "was": '), "measurements[0].size is True"),
+        (lambda text: text.replace('"seconds": ', '"seconds": null, "was": '), "has status 'ok'"),
+    ],
+)
+def test_a_damaged_file(tmp_path, capsys, damage, words):
+    (tmp_path / "bad.json").write_text(damage(STORED.read_text()))
+    assert main(["bench", "compare", str(STORED), f"{tmp_path}/bad.json"]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--sizes", "4TiB"], "is available"),
+        (["--sizes", "big"], "not a size"),
+        (["--pairs", "numpy:pytorch"], "unknown backend 'pytorch'"),
+        (["--pairs", "numpy"], "source:target"),
+        (["--dtypes", "float33"], "not a known dtype"),
+        (["--layouts", "diagonal"], "'transposed'"),
+        (["--strategies", "magic"], "'dlpack'"),
+        (["--devices", "cuda:99"], "cuda:99"),
+        (["--repeats", "1"], "3 or more"),
+        (["--add", "nowhere:f"], "cannot load the strategy"),
+        (["--json", "/nonexistent/r.json"], "cannot write"),
+        (["sync", "--side", "10000000"], "is available"),
+        (["sync", "--backends", "numpy"], "'jax'"),
+    ],
+)
+def test_bad_arguments_fail_at_once(arguments, words, capsys, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert main(["bench", *SMALL, *arguments]) == 2
+    assert words in capsys.readouterr().err

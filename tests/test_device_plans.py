@@ -1,0 +1,85 @@
+"""The planner's decisions about devices. It is a pure function, so none of this needs one."""
+
+import numpy as np
+import pytest
+
+import tensorbridge as bridge
+from tensorbridge._options import Options
+from tensorbridge._plan import make_plan
+from tensorbridge.backends import ArrayInfo, Capabilities, Device
+
+CPU, GPU, OTHER_GPU = Device("cpu"), Device("cuda", 0), Device("cuda", 1)
+CUDA = frozenset({"cuda"})
+NARROW = frozenset({"int32", "float32"})
+BACKENDS = {
+    "numpy": Capabilities("numpy", "flagged", dtypes=None, layout="any"),
+    "torch": Capabilities("torch", layout="forward", dlpack_devices=CUDA, orders_streams=True, downloads_in_place=True),
+    "cupy": Capabilities("cupy", layout="forward", dlpack_devices=CUDA, orders_streams=True, downloads_in_place=True),
+    "jax": Capabilities(
+        "jax", "immutable", NARROW, alignment=64, narrowing={"int64": "int32"}, dlpack_devices=CUDA, orders_streams=True
+    ),
+    "tensorflow": Capabilities("tensorflow", "immutable", alignment=64, dlpack_devices=CUDA),
+    "mxnet": Capabilities("mxnet", "queued", dlpack_devices=CUDA, max_elements=100),
+}
+
+
+def plan(source, target, to=GPU, options=None, **facts):
+    access = BACKENDS[source].access.replace("flagged", "writable")
+    known = {"shape": (4, 4), "dtype": np.dtype("f4"), "address": 4096, "device": GPU, "access": access, "ready": False}
+    info = ArrayInfo(source, **(known | facts))
+    return make_plan(info, BACKENDS[source], BACKENDS[target], to, Options(**(options or {})))
+
+
+@pytest.mark.parametrize(
+    ("made", "route", "copies", "syncs"),
+    [
+        (lambda: plan("torch", "cupy"), "dlpack", 0, False),
+        (lambda: plan("torch", "jax"), "device-copy", 1, False),
+        (lambda: plan("torch", "jax", options={"donate": True}), "dlpack", 0, False),
+        (lambda: plan("torch", "jax", options={"donate": True}, address=4100), "device-copy", 1, False),
+        (lambda: plan("jax", "torch"), "device-copy", 1, False),
+        (lambda: plan("jax", "cupy", options={"writable": False}), "dlpack", 0, False),
+        (lambda: plan("cupy", "torch", strides=(-16, 4)), "device-copy", 1, False),
+        (lambda: plan("jax", "tensorflow"), "dlpack", 0, True),
+        (lambda: plan("jax", "tensorflow", ready=True), "dlpack", 0, False),
+        (lambda: plan("tensorflow", "jax", ready=None), "dlpack", 0, None),
+        (lambda: plan("torch", "tensorflow", ready=True), "device-copy", 1, True),
+        (lambda: plan("mxnet", "torch", ready=None), "device-copy", 1, True),
+        (lambda: plan("torch", "cupy", OTHER_GPU), "device-copy", 1, False),
+        (lambda: plan("torch", "torch", OTHER_GPU), "native", 1, False),
+        (lambda: plan("torch", "torch", CPU, ready=True), "native", 1, True),
+        (lambda: plan("torch", "numpy", CPU, ready=True), "download", 1, True),
+        (lambda: plan("torch", "jax", CPU), "download", 1, True),
+        (lambda: plan("torch", "numpy", CPU, {"dtype": np.dtype("f8")}), "download", 2, True),
+        (lambda: plan("numpy", "cupy", device=CPU, ready=True), "upload", 1, False),
+        (lambda: plan("numpy", "cupy", device=CPU, ready=True, strides=(-16, 4)), "upload", 2, False),
+        (lambda: plan("jax", "cupy", device=CPU), "upload", 1, True),
+        (lambda: plan("torch", "jax", dtype=np.dtype("i8")), "staged", 3, True),
+        (lambda: plan("torch", "jax", Device("tpu", 0), device=Device("mps", 0)), "staged", 2, True),
+        (lambda: plan("torch", "numpy", CPU, device=Device("xpu", 0)), "download", 1, True),
+        (lambda: plan("jax", "torch", device=Device("cuda", 0, 2), obstacle="sharded"), "staged", 3, True),
+        (lambda: plan("cupy", "numpy", CPU, managed=True), "download", 1, True),
+        (lambda: plan("cupy", "numpy", CPU, {"copy": False}, managed=True), "host-view", 0, True),
+        (lambda: plan("cupy", "numpy", CPU, {"copy": False}, managed=True, ready=True), "host-view", 0, False),
+    ],
+)
+def test_routes(made, route, copies, syncs):
+    found = made()
+    assert (found.route, found.copies, found.syncs) == (route, copies, syncs)
+    assert found.shares == (copies == 0) == (not found.reasons)
+
+
+def test_a_cast_that_the_source_cannot_hold_is_left_to_the_target():
+    steps = plan("jax", "torch", options={"dtype": np.dtype("f8")})._steps
+    assert (steps.source_copies, steps.target_copies) == (False, True)
+
+
+def test_refusals():
+    with pytest.raises(bridge.CopyRequiredError, match="moves from cuda:0 to cpu"):
+        plan("torch", "numpy", CPU, {"copy": False})
+    with pytest.raises(bridge.CopyRequiredError, match="moves from cuda:0 to cuda:1"):
+        plan("torch", "cupy", OTHER_GPU, {"copy": False})
+    with pytest.raises(bridge.UnsupportedArrayError, match="at most 100 elements"):
+        plan("torch", "mxnet", shape=(101,))
+    with pytest.raises(bridge.InvalidArgumentError, match="Fortran"):
+        plan("torch", "tensorflow", options={"order": "F"})

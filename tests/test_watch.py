@@ -1,0 +1,225 @@
+import dataclasses
+import json
+import pickle
+import sys
+import threading
+
+import numpy as np
+import pytest
+from oracle import BACKENDS, ROOT, among, have, jnp, make, mx, needs, pending, queueing_backends, run_python, tf, torch
+
+import tensorbridge as bridge
+from tensorbridge._sync import _watch
+
+BLOCKERS = {
+    "item": lambda x: x.item(),
+    "tolist": lambda x: x.tolist(),
+    "float": lambda x: float(x),
+    "int": lambda x: int(x),
+    "bool": lambda x: bool(x),
+    "print": lambda x: print(x),
+    "repr": lambda x: repr([x]),
+    "format": lambda x: f"{x:.2f}",
+    "asarray": lambda x: np.asarray(x),
+    "array": lambda x: np.array(x, np.float64),
+    "pickle": lambda x: len(pickle.dumps(x)),
+    "asnumpy": lambda x: x.asnumpy(),
+    "asscalar": lambda x: mx.util.use_np_shape(lambda: x.reshape(1))().as_nd_ndarray().asscalar(),
+    "numpy": lambda x: x.numpy(),
+    "cpu": lambda x: x.cpu(),
+}
+COMMON = ["float", "int", "bool", "print", "repr", "format"]
+OFFERED = {
+    "jax": [*COMMON, "item", "tolist", "asarray", "array", "pickle"],
+    "mxnet": [*COMMON, "item", "tolist", "asnumpy", "asscalar"],
+    "torch": [*COMMON, "item", "tolist", "asarray", "numpy", "cpu"],
+    "tensorflow": [*COMMON, "asarray", "numpy"],
+}
+QUEUEING = pytest.mark.parametrize("backend", queueing_backends())
+
+
+@pytest.mark.parametrize(("backend", "name"), [(b, name) for b in queueing_backends() for name in OFFERED[b]])
+def test_every_blocker_is_caught_once_at_the_users_line(backend, name):
+    block = BLOCKERS[name]
+    expected = block(bridge.wait(pending(backend)))
+    with bridge.watch() as watching:
+        result = block(pending(backend))
+    assert type(result) is type(expected) and result == expected
+    (event,) = watching.events
+    assert (event.kind, event.backend, event.nbytes, event.implicit) == ("sync", backend, 4, True)
+    assert (event.filename, event.lineno) == (__file__, block.__code__.co_firstlineno) and event.seconds > 0
+    x = pending(backend)
+    with bridge.watch(sync="raise"), pytest.raises(bridge.HostSyncError):
+        block(x)
+    assert not bridge.is_ready(x)
+    bridge.wait(x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_no_sync_in_10_000_calls_on_finished_arrays(backend):
+    x = make(backend, np.float32(3))
+    names = [name for name in OFFERED[backend] if name not in ("print", "asscalar")]
+    with bridge.watch(sync="raise") as watching:
+        for n in range(10_000):
+            BLOCKERS[names[n % len(names)]](x)
+    assert {site.kind for site in watching.report().sites} == {"copy"}
+
+
+def framework_state():
+    classes = {
+        "torch": lambda: [torch.Tensor],
+        "jax": lambda: [type(jnp.ones(1))],
+        "tensorflow": lambda: [type(tf.ones(1))],
+        "mxnet": lambda: [mx.nd.NDArray, mx.np.ndarray],
+    }
+    members = [dict(vars(kind)) for name in BACKENDS[1:] for kind in classes[name]()]
+    return members, list(sys.meta_path), np.asarray, np.array
+
+
+def test_leaving_puts_everything_back_even_after_an_exception():
+    with bridge.watch():
+        pass
+    before = framework_state()
+    with pytest.raises(KeyError), bridge.watch(sync="raise"):
+        with bridge.watch():
+            pass
+        assert framework_state() != before
+        raise KeyError
+    assert framework_state() == before
+    for backend in queueing_backends():
+        assert float(pending(backend)) == 3
+
+
+@QUEUEING
+def test_a_framework_imported_later(backend):
+    run_python(f"""
+        import sys, oracle, tensorbridge as bridge
+        with bridge.watch() as watching:
+            assert {backend!r} not in sys.modules
+            float(oracle.pending({backend!r}))
+        assert [(event.kind, event.lineno) for event in watching.events] == [("sync", 5)], watching.events
+        assert type(sys.modules[{backend!r}].__spec__.loader).__name__ == "SourceFileLoader"
+    """)
+
+
+@QUEUEING
+def test_waits_that_are_meant(backend):
+    with bridge.watch(sync="raise") as watching:
+        bridge.wait(pending(backend))
+        bridge.to_numpy(pending(backend), sync="allow")
+        with bridge.policy(sync="allow"):
+            float(pending(backend))
+        with pytest.raises(bridge.HostSyncError):
+            bridge.to_numpy(pending(backend))
+    assert [(event.kind, event.implicit) for event in watching.events] == [("sync", False)] * 2
+    with bridge.watch(sync="warn"), pytest.warns(bridge.HostSyncWarning, match="float"):
+        float(pending(backend))
+
+
+@pytest.mark.parametrize("target", BACKENDS)
+def test_our_own_copies_planned_or_replayed(target):
+    array = np.ones((4, 4), np.float32)
+    with bridge.watch() as outer, bridge.watch() as inner:
+        for _ in range(3):
+            bridge.convert(array, target, copy=True)
+        bridge.to_numpy(array)
+    assert [(e.kind, e.op, e.nbytes, e.filename) for e in inner.events] == [("copy", f"to_{target}", 64, __file__)] * 3
+    assert len(outer.events) == 3
+
+
+def copy_often(count):
+    for _ in range(count):
+        bridge.to_numpy(np.ones(2), copy=True)  # <b>$x$</b> [red]
+
+
+def test_totals_stay_exact_across_threads_while_events_are_capped():
+    with bridge.watch(max_events=50) as watching:
+        threads = [threading.Thread(target=copy_often, args=(500,)) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    (site,) = watching.report().sites
+    assert (len(watching.events), site.count, site.nbytes) == (50, 2000, 32_000)
+    assert site.fix.startswith("Many small copies") and site.source.startswith("bridge.to_numpy(")
+
+
+def test_generated_code_cannot_grow_the_totals_without_bound(monkeypatch):
+    monkeypatch.setattr(_watch, "_MAX_SITES", 5)
+    with bridge.watch() as watching:
+        for n in range(30):
+            exec(compile("bridge.to_numpy([1])", f"<generated {n}>", "exec"))
+    sites = watching.report().sites
+    assert (len(sites), sum(site.count for site in sites)) == (6, 30)
+
+
+@QUEUEING
+def test_the_report_ranks_by_time_lost(backend):
+    with bridge.watch() as watching:
+        copy_often(2)
+        print(pending(backend))
+    first, second = watching.report().sites
+    assert (first.op, first.source, second.kind) == ("print", "print(pending(backend))", "copy")
+    assert "fetch" in first.fix and f"1. {__file__}:{first.lineno}" in str(watching.report())
+
+
+def test_formats(tmp_path):
+    with bridge.watch() as watching:
+        copy_often(3)
+    report = watching.report()
+    assert "&lt;b&gt;$x$&lt;/b&gt; [red]" in report._repr_html_() and "<b>" not in report._repr_html_()
+    hostile = dataclasses.replace(report, sites=(dataclasses.replace(report.sites[0], source="\x1b[2J"),))
+    assert "\x1b" not in str(hostile)
+    report.save(tmp_path / "report.json")
+    assert bridge.Report.load(tmp_path / "report.json") == report
+    slices = [event for event in json.loads(report.to_trace())["traceEvents"] if event["ph"] == "X"]
+    assert len(slices) == 3 and all(
+        a["ts"] <= b["ts"] and a["dur"] > 0 for a, b in zip(slices, slices[1:], strict=False)
+    )
+
+
+def test_a_stored_report_of_version_1_opens_whole():
+    path = ROOT / "tests/data/watch-v1.json"
+    report = bridge.Report.load(path)
+    assert report.sites[0].source == "losses.append(float(loss))"
+    assert json.loads(report.to_json()) == json.loads(path.read_text())
+
+
+@needs("torch")
+@pytest.mark.filterwarnings("ignore")
+def test_torch_behaves_the_same():
+    class Logged(torch.Tensor):
+        pass
+
+    def work():
+        x = torch.arange(3.0, requires_grad=True)
+        compiled = torch.compile(lambda t: t.to("cpu", torch.float64) * t.sum().item(), backend="eager")
+        return compiled(x).tolist(), repr(x.detach().as_subclass(Logged)), [1, 2][torch.tensor(1)], x.cpu() is x
+
+    expected = work()
+    torch.compiler.reset()
+    with bridge.watch():
+        assert work() == expected
+        with pytest.raises(RuntimeError, match="cannot be converted to Scalar"):
+            torch.ones(2).item()
+
+
+@pytest.mark.parametrize("backend", among("jax"))
+def test_a_deleted_array_gives_the_frameworks_own_error(backend):
+    x = make(backend, np.float32(1))
+    x.delete()
+    with bridge.watch():
+        for block in (float, np.asarray):
+            with pytest.raises(RuntimeError, match="deleted"):
+                block(x)
+
+
+def test_cupy_is_watched_without_a_driver():
+    if not have("cupy"):
+        pytest.skip("this environment has no cupy")
+    import cupy
+
+    original = cupy.ndarray.get
+    with bridge.watch():
+        assert cupy.ndarray.get is not original
+    assert cupy.ndarray.get is original

@@ -1,0 +1,93 @@
+import json
+import signal
+import textwrap
+
+import pytest
+from oracle import queueing_backends, run_python
+
+PROGRAM = """
+    import atexit, os, pickle, sys, threading, time
+    import tensorbridge as bridge
+    class Mine: pass
+    def later():
+        time.sleep(0.1)
+        bridge.to_numpy([1])
+        print("pickled", len(pickle.dumps(Mine())) > 0)
+    threading.Thread(target=later).start()
+    atexit.register(print, "at exit")
+    print(__name__, sys.argv, sys.path[0], __file__, flush=True)
+    os.chdir("..")
+"""
+
+
+def watch(folder, *arguments, **options):
+    return run_python(arguments=["-m", "tensorbridge", "watch", *arguments], cwd=folder, **options)
+
+
+def write(folder, code, name="script.py"):
+    (folder / name).write_text(textwrap.dedent(code))
+    return name
+
+
+def test_a_script_runs_as_under_python(tmp_path):
+    command = [write(tmp_path, PROGRAM), "--json", "theirs", "-m", "x", "--", "-h"]
+    watched = watch(tmp_path, "--json", "out.json", "--trace", "trace.json", "--fail-on-sync", *command)
+    assert watched.stdout == run_python(arguments=command, cwd=tmp_path).stdout
+    assert "script.py:7" in watched.stderr
+    assert json.loads((tmp_path / "out.json").read_text())["sites"][0]["lineno"] == 7
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 2
+
+
+def test_so_do_a_module_and_a_folder(tmp_path):
+    (tmp_path / "package").mkdir()
+    write(tmp_path, "import sys; print(__name__, __package__, sys.argv[1:], sys.path[0])", "package/__main__.py")
+    for command in (["-m", "package", "-m", "--json", "a"], ["-m", "package.__main__"], ["package", "a"]):
+        assert watch(tmp_path, *command).stdout == run_python(arguments=command, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("raise SystemExit(7)", 7),
+        ("raise SystemExit('goodbye')", 1),
+        ("1 / 0", 1),
+        ("import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(2)", -signal.SIGINT),
+    ],
+)
+def test_any_ending_keeps_its_status_and_is_reported(tmp_path, ending, status):
+    script = write(tmp_path, f"import tensorbridge\ntensorbridge.to_numpy([1])\n{ending}\n")
+    watched = watch(tmp_path, "--json", "out.json", script, status=status)
+    assert watched.stderr.startswith(run_python(arguments=[script], cwd=tmp_path, status=status).stderr)
+    assert "script.py:2" in watched.stderr and (tmp_path / "out.json").exists()
+
+
+@pytest.mark.parametrize("backend", queueing_backends())
+def test_fail_on_sync(tmp_path, backend):
+    script = write(tmp_path, f"import oracle\nprint(float(oracle.pending({backend!r})))\n")
+    watched = watch(tmp_path, "--fail-on-sync", script, status=3)
+    assert watched.stdout == "3.0\n" and "script.py:2  sync in float" in watched.stderr
+    in_a_thread = f"""
+        import oracle, threading
+        oracle.pending({backend!r})
+        threading.Timer(0.3, lambda: float(oracle.pending({backend!r}))).start()
+    """
+    watch(tmp_path, "--fail-on-sync", write(tmp_path, in_a_thread), status=3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "words"),
+    [
+        ([], {}, "nothing to run"),
+        (["absent.py"], {}, "cannot open the script absent.py"),
+        (["-m", "json.absent"], {}, "no module named 'json.absent'"),
+        (["--json", "nowhere/out.json", "script.py"], {}, "cannot write nowhere/out.json"),
+        (["--trace", ".", "script.py"], {}, "cannot write ."),
+        (["--json", "script.py", "script.py"], {}, "overwrite the script"),
+        (["script.py"], {"TENSORBRIDGE_SYNC": "loud"}, "TENSORBRIDGE_SYNC='loud'"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tmp_path, arguments, environment, words):
+    write(tmp_path, "print('ran')")
+    done = watch(tmp_path, *arguments, status=2, **environment)
+    assert done.stdout == "" and words in done.stderr and "Traceback" not in done.stderr
+    assert (tmp_path / "script.py").read_text() == "print('ran')"
