@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -47,6 +48,11 @@ def works(code: str, names: dict[str, Any], target: str, expected: np.ndarray, s
     return alike and bridge.shares_memory(result, names["x"]) == shares and np.array_equal(values, expected)
 
 
+def _rest(_: str) -> None:
+    """torch's threads spin for some milliseconds after a copy, and would take a core from the next task."""
+    time.sleep(0.012)
+
+
 def race(
     ours: str,
     rivals: Iterable[str],
@@ -64,7 +70,7 @@ def race(
         raise AssertionError(f"{ours} is wrong")
     fair = [code for code in dict.fromkeys(rivals) if works(code, names, target, expected, shares)]
     tasks = {code: finished(code, target) for code in [ours, *fair]} | (also or {})
-    seconds = {name: timing.seconds for name, timing in measure(tasks, names, repeats=11).items()}
+    seconds = {name: timing.seconds for name, timing in measure(tasks, names, repeats=11, before=_rest if expected.size > 32_768 else None).items()}
     best = min(fair, key=seconds.__getitem__)
     return seconds[ours], seconds[best], best, seconds
 

@@ -81,10 +81,16 @@ def large() -> None:
         cells = []
         for target in FRAMEWORKS:
             mine, theirs, _, seconds = copy_race(x, values, "numpy", target, dtype, **memcpy(64 << 20))
-            ratios.append(mine / theirs), by_new.append(mine / seconds["new"]), by_mapped.append(mine / seconds["mapped"])
+            (
+                ratios.append(mine / theirs),
+                by_new.append(mine / seconds["new"]),
+                by_mapped.append(mine / seconds["mapped"]),
+            )
             cells.append(f"{mine * 1e3:.1f} / {theirs * 1e3:.1f} = {ratios[-1]:.2f}")
         rows.append([work, *cells, f"{max(by_new[-4:]):.2f}", f"{max(by_mapped[-4:]):.2f}"])
-    table(["64 MiB; ours / idiom, ms", *(f"to {name}" for name in FRAMEWORKS), "Over memcpy", "Over mapped memcpy"], rows)
+    table(
+        ["64 MiB; ours / idiom, ms", *(f"to {name}" for name in FRAMEWORKS), "Over memcpy", "Over mapped memcpy"], rows
+    )
     summary("Large copies", ratios), summary("Over memcpy", by_new), summary("Over mapped memcpy", by_mapped)
     others = []
     for source, target in itertools.product(FRAMEWORKS[1:], FRAMEWORKS):
@@ -120,7 +126,9 @@ def shapes() -> None:
     for name, (shape, dtype, view) in SHAPES.items():
         x = view(np.random.default_rng(0).integers(0, 100, shape, np.uint8).astype(dtype))
         mine, theirs, _, seconds = copy_race(x, x, "numpy", "numpy", x.dtype.name, **memcpy(x.nbytes))
-        rows.append([name, f"{mine * 1e3:.1f}", *(f"{mine / each:.2f}" for each in (theirs, seconds["new"], seconds["mapped"]))])
+        rows.append(
+            [name, f"{mine * 1e3:.1f}", *(f"{mine / each:.2f}" for each in (theirs, seconds["new"], seconds["mapped"]))]
+        )
     table(["About 64 MiB, to NumPy", "ms", "Over the idiom", "Over memcpy", "Over mapped memcpy"], rows)
 
 

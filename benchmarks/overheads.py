@@ -35,16 +35,22 @@ def calls() -> None:
     names = {**NAMES, "x": x, "a": np.ones(4), "plain": plain, "decorated": bridge.accepts("numpy")(plain)}
     policy = added("bridge.to_numpy(x, sync='allow')", "bridge.to_numpy(x, sync='warn')", names)
     rows = [
-        ["`import tensorbridge`, over `import numpy`", f"{added(importing('numpy'), importing('tensorbridge')) * 1e3:.0f} ms"],
+        [
+            "`import tensorbridge`, over `import numpy`",
+            f"{added(importing('numpy'), importing('tensorbridge')) * 1e3:.0f} ms",
+        ],
         ['`sync="warn"` over `sync="allow"`, finished JAX array', f"{policy * 1e6:.2f} us"],
         ["JAX's `is_ready()`, asked once for each array", f"{added('pass', 'x.is_ready()', names) * 1e6:.2f} us"],
-        ["`@accepts`, call already in its framework", f"{added('plain(a, width=5)', 'decorated(a, width=5)', names) * 1e6:.2f} us"],
+        [
+            "`@accepts`, call already in its framework",
+            f"{added('plain(a, width=5)', 'decorated(a, width=5)', names) * 1e6:.2f} us",
+        ],
     ]
     table(["Cost", "Added"], rows)
 
 
 def torch_loop() -> None:
-    images, labels = torch.from_numpy(LOOP["IMAGES"]), torch.from_numpy(LOOP["DIGITS"].target)
+    images, labels = torch.from_numpy(LOOP["IMAGES"]).flatten(1), torch.from_numpy(LOOP["DIGITS"].target)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
     optimizer = torch.optim.Adam(model.parameters())
@@ -75,7 +81,9 @@ def watching() -> None:
 def fetching() -> None:
     assert LOOP["train_blocking"](20) == LOOP["train_fetching"](20)
     timings = measure({name: lambda name=name: LOOP[f"train_{name}"](100) for name in ("blocking", "fetching")})
-    table(["100 steps of the example", "s"], [[name, f"{t.seconds:.2f} ± {t.spread:.2f}"] for name, t in timings.items()])
+    table(
+        ["100 steps of the example", "s"], [[name, f"{t.seconds:.2f} ± {t.spread:.2f}"] for name, t in timings.items()]
+    )
 
 
 if __name__ == "__main__":

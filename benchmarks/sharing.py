@@ -24,7 +24,9 @@ def idioms(source: str, target: str) -> list[str]:
     return {
         "numpy": [view, "np.asarray(x)", "np.from_dlpack(x)"],
         "torch": [f"torch.from_numpy({view})", "torch.from_dlpack(x)", f"torch.from_dlpack({capsule})"],
-        "jax": [f"{call}({x})" for call in ("jax.device_put", "jnp.asarray", "jax.dlpack.from_dlpack") for x in ("x", view)],
+        "jax": [
+            f"{call}({x})" for call in ("jax.device_put", "jnp.asarray", "jax.dlpack.from_dlpack") for x in ("x", view)
+        ],
         "tensorflow": [f"tf_import({capsule})", f"tf_import({view}.__dlpack__())"],
     }[target]
 
@@ -50,7 +52,9 @@ def against_idioms() -> None:
         ours = f"bridge.to_{target}(x, copy=False)"
         also = {"large": finished(ours.replace("(x", "(large"), target)}
         large = make_input(source, "1GiB")[0]
-        mine, theirs, code, seconds = race(ours, idioms(source, target), x, target, values, shares=True, also=also, large=large)
+        mine, theirs, code, seconds = race(
+            ours, idioms(source, target), x, target, values, shares=True, also=also, large=large
+        )
         ratios.append(mine / theirs)
         first_times.append(first_time_ratio(source, target, ours, code))
         times = [f"{each * 1e6:.2f}" for each in (mine, seconds["large"], theirs)]
@@ -66,7 +70,9 @@ def against_autoray() -> None:
     for source, target in itertools.permutations(FRAMEWORKS, 2):
         x, values = make_input(source, "1KiB")
         names = {**NAMES, "x": x, "autoray": autoray}
-        calls = [f"autoray.do('{name}', x, like='{target}')" for name in ("asarray", "array")] + [f"autoray.to(x, '{target}')"]
+        calls = [f"autoray.do('{name}', x, like='{target}')" for name in ("asarray", "array")] + [
+            f"autoray.to(x, '{target}')"
+        ]
         calls += ["autoray.to_numpy(x)"] * (target == "numpy")
         fair = [code for code in calls if any(works(code, names, target, values, shares) for shares in (True, False))]
         ours = f"bridge.to_{target}(x, copy=False)"

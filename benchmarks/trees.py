@@ -22,7 +22,9 @@ IDIOMS = {
 
 def make_tree(source: str, leaves: int, nested: bool) -> Any:
     def leaf(n: int) -> Any:
-        return torch.full((16, 16), float(n)) if source == "torch" else bridge.convert(np.full((16, 16), n, "f4"), source)
+        return (
+            torch.full((16, 16), float(n)) if source == "torch" else bridge.convert(np.full((16, 16), n, "f4"), source)
+        )
 
     if nested:
         return {f"layer{n}": {name: leaf(n) for name in "qkvo"} for n in range(leaves // 4)}
@@ -34,7 +36,9 @@ def speed() -> None:
     for (source, target), idioms in IDIOMS.items():
         cells = []
         for nested in (False, True):
-            tasks = {"ours": f"bridge.convert_tree(tree, '{target}')"} | {code: f"jax.tree.map({code}, tree)" for code in idioms}
+            tasks = {"ours": f"bridge.convert_tree(tree, '{target}')"} | {
+                code: f"jax.tree.map({code}, tree)" for code in idioms
+            }
             if target == "jax":
                 tasks = {name: f"jax.block_until_ready({code})" for name, code in tasks.items()}
             timings = measure(tasks, {**NAMES, "tree": make_tree(source, 200, nested)}, repeats=15)

@@ -81,7 +81,7 @@ class Converter(Protocol[_Result]):
 def _converter(name: str, summary: str) -> Converter[Any]:
     slots = _routes.tables[name]
     by_default, without_copy = (slots[_routes.slot_of(copy, None, False, "K")] for copy in (None, False))
-    replay = _pure_routes.replay
+    replay, views = _pure_routes.replay, _pure_routes.numpy_views if name == "numpy" else {}
 
     def to_backend(
         x: Any,
@@ -97,6 +97,12 @@ def _converter(name: str, summary: str) -> Converter[Any]:
     ) -> Any:
         plain = dtype is device is writable is None and sync is None and donate is False and order is _ANY_ORDER
         if plain and accelerator is None and (copy is None or copy is False):
+            if (read := views.get(type(x))) is not None:
+                try:
+                    if (view := read(x)) is not None:
+                        return view
+                except Exception:  # the planner will meet it again, and explain it
+                    pass
             entry = (by_default if copy is None else without_copy).get(type(x))
             if entry is not None and (result := replay(entry, x)) is not None:
                 return result

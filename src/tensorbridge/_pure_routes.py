@@ -10,16 +10,21 @@ import numpy as np
 from . import _memory
 from ._dtypes import NDArray
 from ._execute import Job
+from ._options import Options
 from .backends._hooks import Guard
 
 if TYPE_CHECKING:
     from ._routes import Entry
 
 _CONTIGUOUS = 0b11  # NumPy's flags for C and Fortran order
+_PLAIN_OPTIONS = (Options(), Options(copy=False))
+
+# NumPy takes any layout, so with plain options these need no key. By the source's type.
+numpy_views: dict[type, Callable[[Any], NDArray | None]] = {}
 
 
 def add(job: Job, entry: Entry) -> None:
-    for number, (guards, export) in enumerate(entry.readers):
+    for number, (guards, export, complete) in enumerate(entry.readers):
         try:
             view = export(job.original) if hold(guards, job.original) else None
         except Exception:
@@ -30,9 +35,13 @@ def add(job: Job, entry: Entry) -> None:
         flags_suffice = view.flags.num & _CONTIGUOUS and view.flags.aligned and view.dtype.kind != "c"
         if job.target.capabilities().layout != "any" and not flags_suffice:
             return
-        if number not in entry.routes:
-            entry.pure_routes.append((guards, export, entry.routes.setdefault(number, {})))
-        entry.routes[number][view.dtype, view.flags.num] = _finisher(job, view)
+        if complete and not guards and job.plan.target == "numpy" and job.options in _PLAIN_OPTIONS:
+            numpy_views[type(job.original)] = export
+        known = [routes for _, _, routes, reader in entry.routes if reader == number]
+        if not known:
+            known.append({})
+            entry.routes.append((guards, export, known[0], number))
+        known[0][view.dtype, view.flags.num] = _finisher(job, view)
         return
 
 
@@ -56,7 +65,7 @@ def hold(guards: tuple[Guard, ...], x: Any) -> bool:
 
 def replay(entry: Entry, x: Any) -> Any:
     """Follow a cached route, or return None."""
-    for guards, export, routes in entry.pure_routes:
+    for guards, export, routes, _ in entry.routes:
         try:
             if not guards or hold(guards, x):
                 view = export(x)

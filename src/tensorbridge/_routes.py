@@ -34,8 +34,7 @@ class Entry(NamedTuple):
     example_guards: tuple[Guard, ...]
     identity_guards: tuple[Guard, ...] | None  # if given, the array is returned unread
     readers: tuple[Any, ...]
-    routes: dict[Any, Any]
-    pure_routes: list[Any]
+    routes: list[Any]
 
 
 class _Route(NamedTuple):
@@ -50,6 +49,7 @@ class _Route(NamedTuple):
     ties: bool
     label: tuple[str, str]
     guards: tuple[Guard, ...]
+    key: int
 
 
 Slots = tuple[dict[Any, Entry], ...]
@@ -63,6 +63,7 @@ tables: dict[Any, Slots] = {name: _new_slots() for name in _registry.BUILT_IN}
 
 
 def forget() -> None:
+    _pure_routes.numpy_views.clear()
     for key, slots in list(tables.items()):
         for entries in slots:
             entries.clear()
@@ -102,12 +103,12 @@ def remember(job: Job, to: Any, given: Mapping[str, Any]) -> None:
     if unread and (options.writable is None or not (options.writable or job.flags_read_only)):
         identity_guards = job.source._identity_guards(type(x))
         if identity_guards is not None:
-            _entry(job, to, key, Entry((), _callable(identity_guards), (), {}, []))
+            _entry(job, to, key, Entry((), _callable(identity_guards), (), []))
         return
     if (accelerator is not None or plan.route == "host-view") and _is_cacheable(job):
         readers = _usable_readers(job)
         if readers:
-            fresh = Entry(_callable(example_guards), None, tuple(map(_prepared, readers)), {}, [])
+            fresh = Entry(_callable(example_guards), None, tuple(map(_prepared, readers)), [])
             (_pure_routes.add if accelerator is None else _add_route)(job, _entry(job, to, key, fresh))
 
 
@@ -117,7 +118,9 @@ def _usable_readers(job: Job) -> list[Reader]:
     may_mark = job.plan.route == "host-view" and options.dtype is None and options.order != "F"
     any_layout = job.target.capabilities().layout in ("any", "forward") and options.order == "K"
     return [
-        reader if reader.fits_all is None or any_layout else reader._replace(guards=(*reader.guards, (reader.fits_all, True)))
+        reader
+        if reader.fits_all is None or any_layout
+        else reader._replace(guards=(*reader.guards, (reader.fits_all, True)))
         for reader in job.source._readers(type(job.original))
         if reader.fits_all is None or may_mark
     ]
@@ -162,7 +165,7 @@ def _callable(guards: tuple[Guard, ...]) -> tuple[Guard, ...]:
 
 def _prepared(reader: Reader) -> tuple[Any, ...]:
     if accelerator is None:
-        return (_callable(reader.guards), reader.export)
+        return (_callable(reader.guards), reader.export, reader.complete)
     return (_READER_KINDS.index(reader.kind), reader.export, reader.guards, reader.exchange, reader.settles)
 
 
@@ -176,21 +179,24 @@ def _add_route(job: Job, entry: Entry) -> None:
     key = accelerator.route_key(entry.readers, job.original)
     if key is None or (action == "host-copy" and kernel is None):
         return
-    row_major = steps.order == "C" if action == "host-copy" else info.is_dense("C")
+    order = "C" if steps.order == "K" and info.is_dense("C") else steps.order
+    row_major = order == "C" if action == "host-copy" else info.is_dense("C")
     adopter = job.target._adopter(steps.dtype, steps.device, row_major)
-    entry.routes[key] = _Route(
+    route = _Route(
         _ACTIONS.index(action),
         job.flags_read_only,
         (_ADOPTER_KINDS.index(adopter.kind), *adopter[1:]),
         steps.dtype,
         _dlpack.type_code(steps.dtype)[0],
-        ord(steps.order),
+        ord(order),
         alignment_for(job.target.capabilities()),
         kernel,
         ties_by_address(job),
         (f"to_{plan.target}", plan.source),
         job.source._dtype_guards(job.original),
+        key,
     )
+    entry.routes[:] = [route, *(other for other in entry.routes[:_MAX_ENTRIES] if other.key != key)]
 
 
 def replay_in_python(x: Any, to: Any, given: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 optree walks plain dicts, lists and tuples. Any other container, and any that is met a second time, is
 left as a leaf for `_Walk` to open. That is what finds cycles, and keeps shared subtrees linear.
+The accelerator takes the commonest case first: plain containers that hold only familiar arrays.
 """
 
 from __future__ import annotations
@@ -13,18 +14,36 @@ import optree
 
 from ._containers import Attribute, open_container
 from ._errors import BridgeError, UnsupportedArrayError
+from ._native import accelerator
 from ._sources import is_array
+from .backends import _registry
 
 MAX_DEPTH = 200
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = frozenset({dict, list, tuple})
+_MAX_TYPES = 256
+_known_leaf_types: set[type] = set(ATOMS)
+
+
+class _Skeleton(NamedTuple):
+    """The accelerator's stand-in for an optree spec: the containers, with None for each leaf."""
+
+    containers: Any
+    leaf_count: int
+
+    def unflatten(self, leaves: list[Any]) -> Any:
+        return accelerator.fill_plain(self.containers, leaves)
+
+    def paths(self) -> list[tuple[Any, ...]]:
+        paths, numbers, _ = optree.tree_flatten_with_path(self.unflatten(list(range(self.leaf_count))))
+        return [path for _, path in sorted(zip(numbers, paths, strict=True))]
 
 
 class _Node(NamedTuple):
     keys: Sequence[Any]
     rebuild: Callable[[list[Any]], Any]
     span: slice  # of the leaves
-    spec: optree.PyTreeSpec | None  # None if the children are themselves the leaves
+    spec: optree.PyTreeSpec | _Skeleton | None  # None if the children are themselves the leaves
     nested: dict[int, _Node]  # by position in the span, where the leaves hold None
     height: int
 
@@ -63,6 +82,19 @@ class _Walk:
     def _walk_children(
         self, keys: Sequence[Any], children: Sequence[Any], rebuild: Callable[[list[Any]], Any], depth: int
     ) -> _Node:
+        plain = accelerator and accelerator.flatten_plain(children, _known_leaf_types, MAX_DEPTH - depth)
+        if not plain:
+            return self._walk_unknown(keys, children, rebuild, depth)
+        leaves, skeleton, height = plain
+        return _Node(keys, rebuild, self._append(leaves), None if height == 1 else _Skeleton(skeleton, len(leaves)), {}, height)
+
+    def _append(self, leaves: Sequence[Any]) -> slice:
+        self.leaves += leaves
+        return slice(len(self.leaves) - len(leaves), len(self.leaves))
+
+    def _walk_unknown(
+        self, keys: Sequence[Any], children: Sequence[Any], rebuild: Callable[[list[Any]], Any], depth: int
+    ) -> _Node:
         spec, height = None, 1
         kinds = set(map(type, children))
         if not kinds.isdisjoint(_PLAIN):
@@ -70,10 +102,12 @@ class _Walk:
             children, spec = self._flatten_plain(list(children))
             kinds = set(map(type, children))
             height = len(self._inlined) - before  # an upper bound, which is usually enough
-        span = slice(len(self.leaves), len(self.leaves) + len(children))
-        self.leaves += children
+        span = self._append(children)
         samples = dict(zip(map(type, children), children, strict=True)) if kinds - self.leaf_types else {}
-        self.leaf_types.update(kind for kind, x in samples.items() if kind not in _PLAIN and is_array(x))
+        arrays = [kind for kind, x in samples.items() if _registry.find(x) is not None]
+        self.leaf_types.update(arrays)
+        if len(_known_leaf_types) < _MAX_TYPES:
+            _known_leaf_types.update(arrays)
         levels = None
         if spec is not None and (depth or height > MAX_DEPTH or not kinds <= self.leaf_types):
             levels = list(map(len, spec.paths()))

@@ -36,7 +36,7 @@ enum { READ_ARRAY, READ_CALL, READ_BUFFER, READ_EXCHANGE };
 enum { EXCHANGE_API, EXCHANGE_GUARDS, EXCHANGE_COMPLEX_GUARDS, EXCHANGE_OFFSET, EXCHANGE_STORAGE, EXCHANGE_MOVABLE,
        EXCHANGE_STANDARD_EXPORT };
 enum { ROUTE_ACTION, ROUTE_READ_ONLY, ROUTE_ADOPTER, ROUTE_DTYPE, ROUTE_TYPE_CODE, ROUTE_ORDER, ROUTE_ALIGNMENT,
-       ROUTE_KERNEL, ROUTE_TIES, ROUTE_LABEL, ROUTE_GUARDS };
+       ROUTE_KERNEL, ROUTE_TIES, ROUTE_LABEL, ROUTE_GUARDS, ROUTE_KEY };
 enum { ACTION_RETURN, ACTION_SHARE, ACTION_COPY };
 enum { ADOPTER_KIND, ADOPTER_CALL, ADOPTER_ENTRY, ADOPTER_ARGUMENT, ADOPTER_GUARDS };
 enum { ADOPT_ARRAY, ADOPT_CALL, ADOPT_CAPSULE, ADOPT_EXCHANGE, ADOPT_TEMPLATE };
@@ -78,6 +78,10 @@ extern PyObject *copy_observer;
 bool init_replay(void);
 PyObject *route_key(PyObject *module, PyObject *args);
 PyObject *replay_many(PyObject *module, PyObject *args);
+
+/* plain_tree.c */
+PyObject *flatten_plain(PyObject *module, PyObject *args);
+PyObject *fill_plain(PyObject *module, PyObject *args);
 
 /* buffer_hook.c */
 PyObject *hook_buffer(PyObject *module, PyObject *args);

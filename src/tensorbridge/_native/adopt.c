@@ -2,7 +2,7 @@
 #include "accelerator.h"
 
 #define RELEASE_GIL_FROM (1 << 16)
-#define BYTES_PER_THREAD (1 << 21) /* read plus written; starting a thread costs about as much as a fifth of it */
+#define BYTES_PER_THREAD (3 << 18) /* read plus written */
 
 #if PY_VERSION_HEX < 0x030d0000
 #define Py_IsFinalizing _Py_IsFinalizing

@@ -108,7 +108,7 @@ static void choose_loop(plan *p, intptr_t items) {
     p->transposed = p->job->simd && p->crossed && square && p->cross.src == size &&
                     TB_MIN(p->cross.n, p->run.n) * size >= 16;
     p->shuffled = p->job->simd && !p->dense && !p->transposed &&
-                  items / p->cell_items * p->cell.parts >= SHUFFLE_FROM_PARTS &&
+                  items * p->cell.parts >= SHUFFLE_FROM_PARTS * p->cell_items &&
                   tb_plan_shuffle(&p->shuffle, &p->cell, p->run.src, p->run.n);
 }
 
@@ -129,17 +129,18 @@ static void choose_tiles(plan *p, intptr_t items) {
     p->prefetched = wide && total >= PREFETCH_FROM_BYTES;
     if (wide) {
         /* Writing across rows a power of two apart would keep evicting the same few cache lines. */
-        p->buffered |= p->transposed && (p->prefetched || (p->cross.dst % 1024 == 0 && total > TILE_BYTES));
+        p->buffered |= p->prefetched || (p->transposed && p->cross.dst % 1024 == 0 && total > TILE_BYTES);
         intptr_t budget = p->prefetched ? TRANSPOSE_TILE_BYTES : TILE_BYTES, side = 1;
         while (4 * side * side * size <= budget) side *= 2;
         cells = TB_MIN(p->run.n, TB_MAX(side, budget / size / p->cross.n));
-        if (!p->transposed) cells = TB_MIN(cells, 64);
+        if (!p->transposed && !p->prefetched) cells = TB_MIN(cells, 64);
         rows = budget / size / cells;
     } else if (p->crossed) {
         rows = p->cross.n;
         cells = TILE_BYTES / TB_MAX(rows * size, TB_MIN(labs(p->run.src), 2 * LINE));
     } else {
-        intptr_t budget = p->dense && !p->buffered ? DIRECT_BYTES : TILE_BYTES;
+        intptr_t share = p->job->threads > 1 ? total / (4 * p->job->threads) : total;
+        intptr_t budget = p->dense && !p->buffered ? TB_MIN(DIRECT_BYTES, TB_MAX(TILE_BYTES, share)) : TILE_BYTES;
         cells = TB_MIN(p->run.n, budget / size);
         rows = budget / size / cells;
     }
@@ -150,7 +151,7 @@ static void choose_tiles(plan *p, intptr_t items) {
     p->tiles = p->cross_tiles * p->run_tiles;
     for (int d = 0; d < p->outer_count; d++) p->tiles *= p->outer[d].n;
     intptr_t written = items * p->job->dst_size;
-    p->batch = divide_up(p->tiles, TB_MAX(written / (2 * DIRECT_BYTES), 2 * p->job->threads));
+    p->batch = divide_up(p->tiles, TB_MAX(written / (2 * DIRECT_BYTES), 4 * p->job->threads));
 }
 
 static void gather_tile(const plan *p, char *dst, intptr_t pitch, const char *src, intptr_t rows, intptr_t cells) {
@@ -160,6 +161,8 @@ static void gather_tile(const plan *p, char *dst, intptr_t pitch, const char *sr
         return;
     }
 #endif
+    intptr_t size = p->cell.bytes, last = TB_MAX(0, (rows - 1) * p->cross.src) + TB_MAX(0, (cells - 1) * p->run.src);
+    bool padded = p->cell.parts == 1 && size < 16 && (size & (size - 1)) && p->src_end - src >= last + 16;
     for (intptr_t row = 0; row < rows; row++, dst += pitch, src += p->cross.src) {
 #ifdef TB_X86
         if (p->shuffled) {
@@ -167,16 +170,16 @@ static void gather_tile(const plan *p, char *dst, intptr_t pitch, const char *sr
             continue;
         }
 #endif
-        tb_gather(dst, src, cells, p->run.src, &p->cell);
+        (padded ? tb_gather_padded : tb_gather)(dst, src, cells, p->run.src, &p->cell);
     }
 }
 
 /* The source lines of a tile lie far apart, where the hardware will not guess them. */
 static void gather_ahead(const plan *p, char *dst, intptr_t pitch, const char *src, intptr_t rows, intptr_t cells) {
-    intptr_t band = p->transposed ? TB_MAX(8, 32 / p->cell.bytes) : cells, span = rows * p->cross.src;
+    intptr_t band = p->transposed ? TB_MAX(8, 32 / p->cell.bytes) : TB_MAX(8, 96 / p->cell.bytes), span = rows * p->cross.src;
     for (intptr_t at = 0, count; at < cells; at += count) {
         count = cells - at < 2 * band ? cells - at : band;
-        intptr_t from = p->transposed ? at + count : at, to = TB_MIN(cells, from + band);
+        intptr_t from = at + count, to = TB_MIN(cells, from + band);
         for (intptr_t cell = from; cell < to; cell++)
             for (intptr_t byte = 0; byte < span; byte += TB_MAX(LINE, p->cross.src))
                 __builtin_prefetch(src + cell * p->run.src + byte, 0, 2);
@@ -265,7 +268,11 @@ bool tb_copy(const tb_job *job) {
 #endif
     choose_axes(&p, axes, count);
     choose_loop(&p, items);
+    if (items * job->src_size <= TILE_BYTES && !p.outer_count && !p.dense && !p.swap && !p.cast) {
+        gather_tile(&p, p.dst, p.cross.dst, p.src, p.cross.n, p.run.n); /* one tile, so nothing to divide up */
+        return true;
+    }
     choose_tiles(&p, items);
-    tb_run_threads(work, &p, (int)TB_MIN(job->threads, p.tiles));
+    tb_run_threads(work, &p, (int)TB_MIN(job->threads, p.tiles), items * job->dst_size < DIRECT_BYTES);
     return !p.failed;
 }

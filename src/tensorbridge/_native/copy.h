@@ -63,6 +63,7 @@ typedef struct {
 bool tb_has_simd(void);
 bool tb_plan_shuffle(tb_shuffle *shuffle, const tb_cell *cell, intptr_t stride, intptr_t count);
 void tb_gather(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell);
+void tb_gather_padded(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell);
 void tb_gather_shuffled(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell,
                         const tb_shuffle *shuffle, const char *end);
 /* Writes `rows` dense rows of `count` items. In the source, rows are adjacent and items `stride` apart. */
@@ -71,6 +72,6 @@ void tb_transpose(char *dst, intptr_t dst_stride, const char *src, intptr_t stri
 
 /* threads.c */
 int tb_thread_limit(void);
-void tb_run_threads(void *(*work)(void *), void *argument, int threads);
+void tb_run_threads(void *(*work)(void *), void *argument, int threads, bool brief);
 
 #endif

@@ -21,11 +21,35 @@ TB_INLINE void move_halves(char *dst, intptr_t step, const char *src, intptr_t s
     }
 }
 
+/* Single bytes, eight to a store. */
+static void move_bytes(char *dst, const char *src, intptr_t stride, intptr_t count) {
+    intptr_t i = 0;
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    for (; i + 8 <= count; i += 8) {
+        uint64_t word = 0;
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; k++) word |= (uint64_t)(uint8_t)src[(i + k) * stride] << 8 * k;
+        memcpy(dst + i, &word, 8);
+    }
+#endif
+    for (; i < count; i++) dst[i] = src[i * stride];
+}
+
+/* Cells of an odd size, each moved as the next power of two; the following cell overwrites the excess. */
+void tb_gather_padded(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell) {
+    intptr_t size = cell->bytes, last = count - 1;
+    if (size < 4) move(dst, size, src, stride, last, 4);
+    else if (size < 8) move(dst, size, src, stride, last, 8);
+    else move(dst, size, src, stride, last, 16);
+    tb_gather(dst + last * size, src + last * stride, 1, stride, cell);
+}
+
 void tb_gather(char *dst, const char *src, intptr_t count, intptr_t stride, const tb_cell *cell) {
     intptr_t step = cell->bytes, size = cell->parts == 1 ? step : step / cell->parts;
     for (int part = 0; part < cell->parts; part++, dst += size) {
         const char *from = src + cell->offsets[part];
-        if (size == 1) move(dst, step, from, stride, count, 1);
+        if (step == 1) move_bytes(dst, from, stride, count);
+        else if (size == 1) move(dst, step, from, stride, count, 1);
         else if (size == 2) move(dst, step, from, stride, count, 2);
         else if (size == 4) move(dst, step, from, stride, count, 4);
         else if (size == 8) move(dst, step, from, stride, count, 8);
@@ -78,7 +102,7 @@ bool tb_plan_shuffle(tb_shuffle *shuffle, const tb_cell *cell, intptr_t stride, 
         }
         int windows = found[vector] = cover(sources, offsets, masks);
         /* A window costs about as much as moving one part. */
-        if (windows > room || windows * size > ((size & (size - 1)) ? 24 : 12)) return false;
+        if (windows > room || windows * size > 12) return false;
         depth = TB_MAX(depth, windows);
         memcpy(&shuffle->offsets[vector * room], offsets, windows * sizeof *offsets);
         memcpy(shuffle->masks[vector * room], masks, windows * 16);

@@ -80,6 +80,8 @@ static PyMethodDef functions[] = {
     {"to_capsule", to_capsule, METH_VARARGS, "to_capsule(array, type code): a legacy capsule, or None."},
     {"route_key", route_key, METH_VARARGS, "route_key(readers, x): the key of the route for x, or None."},
     {"replay_many", replay_many, METH_VARARGS, "replay_many(tables, leaves, to, options, kept types)."},
+    {"flatten_plain", flatten_plain, METH_VARARGS, "flatten_plain(tree, leaf types, depth limit)."},
+    {"fill_plain", fill_plain, METH_VARARGS, "fill_plain(skeleton, leaves): the tree."},
     {"observe_copies", observe_copies, METH_O, "Call observer(label, seconds, bytes) after each replayed copy."},
     {"hook_buffer", hook_buffer, METH_VARARGS, "hook_buffer(type, callback or None): whether it could."},
     {"has_simd", has_simd, METH_NOARGS, "Whether the vectorised loops run on this CPU."},

@@ -22,7 +22,8 @@ bool init_replay(void) {
 }
 
 static bool is_text(PyObject *value, const char *text) {
-    return PyUnicode_CheckExact(value) && PyUnicode_CompareWithASCIIString(value, text) == 0;
+    return PyUnicode_CheckExact(value) && PyUnicode_IS_COMPACT_ASCII(value) &&
+           PyUnicode_GET_LENGTH(value) == (Py_ssize_t)strlen(text) && !memcmp(PyUnicode_DATA(value), text, strlen(text));
 }
 
 static bool read_option(options *o, PyObject *name, PyObject *value) {
@@ -98,11 +99,10 @@ static void drop_match(match *m) {
 static bool find_route(match *m, PyObject *entry, PyObject *x) {
     m->entry = entry, m->route = NULL, m->source.owner = NULL;
     if (FIELD(entry, ENTRY_IDENTITY_GUARDS) != Py_None) return guards_hold(FIELD(entry, ENTRY_IDENTITY_GUARDS), x);
-    long facts = read_source(FIELD(entry, ENTRY_READERS), x, &m->source, &m->reader);
-    PyObject *key = facts < 0 ? NULL : PyLong_FromLong(facts);
-    if (!key) return false;
-    m->route = Py_XNewRef(PyDict_GetItemWithError(FIELD(entry, ENTRY_ROUTES), key));
-    Py_DECREF(key);
+    long key = read_source(FIELD(entry, ENTRY_READERS), x, &m->source, &m->reader);
+    PyObject *routes = FIELD(entry, ENTRY_ROUTES); /* few, so a search beats hashing */
+    for (Py_ssize_t i = 0; !m->route && i < PyList_GET_SIZE(routes); i++)
+        if (NUMBER(PyList_GET_ITEM(routes, i), ROUTE_KEY) == key) m->route = Py_NewRef(PyList_GET_ITEM(routes, i));
     return m->route && guards_hold(FIELD(m->route, ROUTE_GUARDS), x) &&
            guards_hold(FIELD(FIELD(m->route, ROUTE_ADOPTER), ADOPTER_GUARDS), NULL);
 }

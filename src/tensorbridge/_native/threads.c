@@ -1,15 +1,30 @@
-/* Threads live for one copy only. There is no pool, so nothing spins, and nothing breaks at fork. */
+/* Helper threads. There is no pool: a helper looks for another copy for 100 us after its last, and ends.
+ * One copy has the helpers at a time, and it never waits for one that has not begun. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "copy.h"
 
 #define MAX_THREADS 8 /* more do not add memory bandwidth */
+#define LINGER_NANOSECONDS 100000
+#define LOAD(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
+#define ADD(x, n) __atomic_add_fetch(&(x), n, __ATOMIC_SEQ_CST)
+
+static struct {
+    void *(*work)(void *);
+    void *argument;
+    unsigned round; /* odd while a copy is open to helpers */
+    int seats, inside, alive;
+    int64_t last_ended;
+    bool taken;
+} team;
 
 static long usable_cpus(void) {
 #ifdef __linux__
@@ -55,24 +70,70 @@ static void keep_off_this_cpu(pthread_attr_t *attributes) {
 #endif
 }
 
-/* `work` takes its share from a common counter, so a thread that fails to start is only missed. */
-void tb_run_threads(void *(*work)(void *), void *argument, int threads) {
-    pthread_t helpers[MAX_THREADS];
-    pthread_attr_t attributes;
-    int started = 0;
-    if (threads > 1 && pthread_attr_init(&attributes) == 0) {
-        sigset_t all, before;
-        keep_off_this_cpu(&attributes);
-        sigfillset(&all); /* signals belong to the interpreter's threads */
-        sigdelset(&all, SIGSEGV);
-        sigdelset(&all, SIGBUS);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        while (started < TB_MIN(threads, MAX_THREADS) - 1 &&
-               pthread_create(&helpers[started], &attributes, work, argument) == 0)
-            started++;
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pthread_attr_destroy(&attributes);
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static void *help(void *unused) {
+    unsigned seen = 0;
+    for (int64_t idle_since = now(); now() - idle_since < LINGER_NANOSECONDS;) {
+        unsigned round = LOAD(team.round);
+        if (round == seen || !(round & 1)) {
+            sched_yield();
+            continue;
+        }
+        ADD(team.inside, 1); /* from here, the copy that is open cannot end */
+        if (LOAD(team.round) == round && ADD(team.seats, -1) >= 0) {
+            team.work(team.argument);
+            idle_since = now();
+        }
+        ADD(team.inside, -1);
+        seen = round;
     }
+    ADD(team.alive, -1);
+    return NULL;
+}
+
+static void start_helpers(int count) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    sigset_t all, before;
+    if (count <= 0 || pthread_attr_init(&attributes) != 0) return;
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    keep_off_this_cpu(&attributes);
+    sigfillset(&all); /* signals belong to the interpreter's threads */
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (count--) {
+        ADD(team.alive, 1);
+        if (pthread_create(&thread, &attributes, help, NULL) != 0) ADD(team.alive, -1);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+}
+
+static void forget_helpers(void) { memset(&team, 0, sizeof team); }
+
+__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+
+/* `work` takes its share from a common counter, so a helper that comes late, or never, is only missed.
+ * A `brief` copy is not worth starting a thread for, unless it follows another closely. */
+void tb_run_threads(void *(*work)(void *), void *argument, int threads, bool brief) {
+    if (threads < 2 || __atomic_test_and_set(&team.taken, __ATOMIC_ACQUIRE)) {
+        work(argument);
+        return;
+    }
+    int helpers = TB_MIN(threads, MAX_THREADS) - 1;
+    team.work = work, team.argument = argument;
+    __atomic_store_n(&team.seats, helpers, __ATOMIC_SEQ_CST);
+    ADD(team.round, 1);
+    if (!brief || now() - team.last_ended < LINGER_NANOSECONDS / 2) start_helpers(helpers - LOAD(team.alive));
     work(argument);
-    while (started) pthread_join(helpers[--started], NULL);
+    ADD(team.round, 1);
+    while (LOAD(team.inside)) sched_yield();
+    team.last_ended = now();
+    __atomic_clear(&team.taken, __ATOMIC_RELEASE);
 }

@@ -36,6 +36,10 @@ bool init_views(void) {
 static PyObject *ask(PyObject *probe, PyObject *x) {
     if (!x) return PyObject_CallNoArgs(probe);
     PyTypeObject *kind = Py_TYPE(probe);
+    if (kind == &PyMethodDescr_Type && PyObject_TypeCheck(x, PyDescr_TYPE(probe))) {
+        PyMethodDef *method = ((PyMethodDescrObject *)probe)->d_method;
+        if (method->ml_flags == METH_NOARGS) return method->ml_meth(x, NULL);
+    }
     return kind->tp_descr_set ? kind->tp_descr_get(probe, x, (PyObject *)Py_TYPE(x)) : PyObject_CallOneArg(probe, x);
 }
 
@@ -122,8 +126,13 @@ static bool read_buffer(PyObject *x, view *v) {
 }
 
 const dl_exchange *exchange_table(PyObject *capsule) {
+    static PyObject *last;
+    static const dl_exchange *last_table;
+    if (capsule == last) return last_table;
     const dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    return table && table->major == 1 && table->describe && table->import_managed ? table : NULL;
+    if (!table || table->major != 1 || !table->describe || !table->import_managed) return NULL;
+    Py_XSETREF(last, Py_NewRef(capsule));
+    return last_table = table;
 }
 
 static bool read_exchange(PyObject *exchange, PyObject *x, view *v) {
@@ -169,7 +178,7 @@ bool read_view(PyObject *reader, PyObject *x, view *v) {
     bool read;
     switch (NUMBER(reader, READER_KIND)) {
     case READ_ARRAY: read = take_array(Py_NewRef(x), v); break;
-    case READ_CALL: read = take_array(PyObject_CallOneArg(FIELD(reader, READER_EXPORT), x), v); break;
+    case READ_CALL: read = take_array(ask(FIELD(reader, READER_EXPORT), x), v); break;
     case READ_BUFFER: read = read_buffer(x, v); break;
     default: read = read_exchange(FIELD(reader, READER_EXCHANGE), x, v);
     }

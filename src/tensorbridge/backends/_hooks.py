@@ -32,6 +32,7 @@ class Reader(NamedTuple):
     export: Callable[[Any], NDArray | None]
     guards: tuple[Guard, ...] = ()
     exchange: Exchange | None = None
+    complete: bool = False  # `export` alone gives a finished, rightly flagged view, or else None or an error
     settles: bool = False  # once `guards` hold for an array they always will, or `export` raises
     # Given when `export` leaves a mark on the source: whether any target could share this array.
     fits_all: Callable[[Any], bool] | None = None

@@ -362,7 +362,11 @@ class JaxBackend(Backend):
         if kind is not _concrete_type():
             return ()
         finished = (*(self._identity_guards(kind) or ()), (inspect.getattr_static(kind, "is_ready"), True))
-        first = Reader("buffer", _buffer_view, finished, settles=True) if accelerator else Reader("call", _buffer_view)
+        first = (
+            Reader("buffer", _buffer_view, finished, settles=True)
+            if accelerator
+            else Reader("call", _buffer_view, complete=True)
+        )
         return (
             first,
             Reader("call", inspect.unwrap(kind.__array__), (*finished, (_is_plain_extended, True))),  # type: ignore[attr-defined]

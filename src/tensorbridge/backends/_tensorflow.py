@@ -29,7 +29,7 @@ _CAPABILITIES = Capabilities(
     alignment=_memory.ALIGNMENT,
     dlpack_devices=frozenset({"cuda"}),
 )
-_QUANTIZED = frozenset(dtype.as_datatype_enum for dtype in tf.dtypes.QUANTIZED_DTYPES)
+_ORDINARY = frozenset(tf.as_dtype(name).as_datatype_enum for name in (*_dtypes.STANDARD, "bfloat16"))
 _COMPOSITES = (
     (tf.SparseTensor, "a sparse TensorFlow tensor", "Call tf.sparse.to_dense(x) first"),
     (tf.RaggedTensor, "a ragged TensorFlow tensor", "Pad it with x.to_tensor()"),
@@ -90,8 +90,11 @@ def _to_view(x: Any) -> NDArray:
         return np.asarray(tf.reshape(x, [1])).reshape(())
 
 
-def _read_unquantized(x: Any) -> NDArray | None:
-    return None if x._datatype_enum() in _QUANTIZED else x._numpy_internal()
+def _read_ordinary(x: Any) -> NDArray | None:
+    if x._datatype_enum() not in _ORDINARY or type(view := x._numpy_internal()) is not np.ndarray:
+        return None
+    view.setflags(False)
+    return view
 
 
 def _is_numeric(x: Any) -> bool:
@@ -257,7 +260,7 @@ class TensorFlowBackend(Backend):
         read = _direct_view()
         if read is None:
             return (public,)
-        return (Reader("call", read if accelerator else _read_unquantized, on_host), public)
+        return (Reader("call", read if accelerator else _read_ordinary, on_host, complete=not accelerator), public)
 
     def _dtype_guards(self, x: Any) -> tuple[Guard, ...]:
         # A quantized tensor is read as plain integers.

@@ -334,11 +334,14 @@ class TorchBackend(Backend):
                 Reader("exchange", _to_view, plain, exchange._replace(standard_export=_numpy)),
                 Reader("exchange", _to_view, needs_grad, exchange),
             )
-        ordinary = Reader("call", _read_ordinary, fits_all=_fits_all)
+        ordinary = Reader("call", _read_ordinary, complete=True, fits_all=_fits_all)
         if accelerator is not None:  # it tries every reader, and not only those that have shared before
             return (ordinary,)
         on_host = ((_member("is_cpu"), True), (_has_memory, True))
-        return (ordinary, *(Reader("call", _to_view, guards + on_host, fits_all=_fits_all) for guards in (plain, needs_grad)))
+        return (
+            ordinary,
+            *(Reader("call", _to_view, guards + on_host, fits_all=_fits_all) for guards in (plain, needs_grad)),
+        )
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         exchange = _exchange()
