@@ -104,7 +104,7 @@ static void choose_axes(plan *p, const axis *axes, int count) {
 
 static void choose_loop(plan *p, intptr_t items) {
     intptr_t size = p->cell.bytes;
-    bool square = p->cell.parts == 1 && size <= 8 && !(size & (size - 1));
+    bool square = p->cell.parts == 1 && (size <= 4 || size == 8);
     p->transposed = p->job->simd && p->crossed && square && p->cross.src == size &&
                     TB_MIN(p->cross.n, p->run.n) * size >= 16;
     p->shuffled = p->job->simd && !p->dense && !p->transposed &&
@@ -176,7 +176,7 @@ static void gather_tile(const plan *p, char *dst, intptr_t pitch, const char *sr
 
 /* The source lines of a tile lie far apart, where the hardware will not guess them. */
 static void gather_ahead(const plan *p, char *dst, intptr_t pitch, const char *src, intptr_t rows, intptr_t cells) {
-    intptr_t band = p->transposed ? TB_MAX(8, 32 / p->cell.bytes) : TB_MAX(8, 96 / p->cell.bytes), span = rows * p->cross.src;
+    intptr_t band = p->transposed ? TB_MAX(8, 32 / p->cell.bytes & -4) : TB_MAX(8, 96 / p->cell.bytes), span = rows * p->cross.src;
     for (intptr_t at = 0, count; at < cells; at += count) {
         count = cells - at < 2 * band ? cells - at : band;
         intptr_t from = at + count, to = TB_MIN(cells, from + band);

@@ -211,10 +211,39 @@ TB_AVX2 TB_INLINE void transpose(char *dst, intptr_t dst_stride, const char *src
     }
 }
 
+/* Three-byte items, which colour pixels are: widened to four bytes, transposed as 4 x 4, and packed again. */
+TB_AVX2 static void transpose_triples(char *dst, intptr_t dst_stride, const char *src, intptr_t stride,
+                                      intptr_t rows, intptr_t count) {
+    const __m128i widen = _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1);
+    const __m128i pack = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+    for (intptr_t i = 0; i < count; i += 4)
+        for (intptr_t j = 0; j < rows; j += 4) {
+            intptr_t first = TB_MIN(i, count - 4), row = TB_MIN(j, rows - 4);
+            __m128 lines[4];
+            int32_t tail;
+#pragma GCC unroll 4
+            for (int k = 0; k < 4; k++) {
+                const char *from = src + (first + k) * stride + row * 3;
+                memcpy(&tail, from + 8, 4);
+                lines[k] = _mm_castsi128_ps(_mm_shuffle_epi8(_mm_insert_epi32(_mm_loadu_si64(from), tail, 2), widen));
+            }
+            _MM_TRANSPOSE4_PS(lines[0], lines[1], lines[2], lines[3]);
+#pragma GCC unroll 4
+            for (int k = 0; k < 4; k++) {
+                char *to = dst + (row + k) * dst_stride + first * 3;
+                __m128i packed = _mm_shuffle_epi8(_mm_castps_si128(lines[k]), pack);
+                tail = _mm_extract_epi32(packed, 2);
+                _mm_storeu_si64(to, packed);
+                memcpy(to + 8, &tail, 4);
+            }
+        }
+}
+
 TB_AVX2 void tb_transpose(char *dst, intptr_t dst_stride, const char *src, intptr_t stride, intptr_t rows,
                           intptr_t count, int size) {
     if (size == 1) transpose(dst, dst_stride, src, stride, rows, count, 1);
     else if (size == 2) transpose(dst, dst_stride, src, stride, rows, count, 2);
+    else if (size == 3) transpose_triples(dst, dst_stride, src, stride, rows, count);
     else if (size == 4) transpose(dst, dst_stride, src, stride, rows, count, 4);
     else transpose(dst, dst_stride, src, stride, rows, count, 8);
 }
