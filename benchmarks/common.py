@@ -70,7 +70,10 @@ def race(
         raise AssertionError(f"{ours} is wrong")
     fair = [code for code in dict.fromkeys(rivals) if works(code, names, target, expected, shares)]
     tasks = {code: finished(code, target) for code in [ours, *fair]} | (also or {})
-    seconds = {name: timing.seconds for name, timing in measure(tasks, names, repeats=11, before=_rest if expected.size > 32_768 else None).items()}
+    seconds = {
+        name: timing.seconds
+        for name, timing in measure(tasks, names, repeats=11, before=_rest if expected.size > 32_768 else None).items()
+    }
     best = min(fair, key=seconds.__getitem__)
     return seconds[ours], seconds[best], best, seconds
 

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -21,6 +22,6 @@ def pytest_sessionstart(session):
     from tensorbridge import _native
 
     for name in REQUIRED:
-        __import__(name)
+        assert importlib.util.find_spec(name), f"{name} is required here, and is not installed"
     if REQUIRED and os.environ.get("TENSORBRIDGE_PURE") != "1" and _native.accelerator is None:
         raise pytest.UsageError(f"the accelerator is missing: {_native.absence}")

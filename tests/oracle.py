@@ -18,8 +18,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 REQUIRED = [name for name in os.environ.get("TENSORBRIDGE_TEST_REQUIRE", "").split(",") if name]
 ON_HOST = ("numpy", "torch", "jax", "tensorflow", "mxnet")
-STANDARD = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128".split()
-EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz".split()
+STANDARD = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
+EXTENDED = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz"]
 EXTENDED += [name for name in ("float8_e3m4", "float8_e4m3", "float8_e8m0fnu") if hasattr(ml_dtypes, name)]
 
 
@@ -44,7 +44,7 @@ class _Lazy:
         self._name = name
 
     def __getattr__(self, attribute):
-        if attribute.startswith("_") and attribute not in ("__version__", "_C") or attribute == "pytestmark":
+        if (attribute.startswith("_") and attribute not in ("__version__", "_C")) or attribute == "pytestmark":
             raise AttributeError(attribute)
         return getattr(importlib.import_module(self._name), attribute)
 
@@ -63,7 +63,7 @@ def holds(backend, name):
         return hasattr(jnp, name)
     if backend == "tensorflow":
         return hasattr(tf, name) or hasattr(tf.dtypes.experimental, name)
-    return backend == "numpy" or name in "bool int8 uint8 int32 int64 float16 float32 float64".split()
+    return backend == "numpy" or name in ["bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"]
 
 
 @contextlib.contextmanager
@@ -186,7 +186,8 @@ def pending(backend, value=3.0):
 def run_python(code=None, *, arguments=(), status=0, cwd=None, **environment):
     """Run in a process of its own, for what could abort, or depends on a fresh interpreter."""
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
-    path = os.pathsep.join(filter(None, [environment.pop("PYTHONPATH", None), str(ROOT / "tests")]))
+    paths = [environment.pop("PYTHONPATH", None), os.environ.get("PYTHONPATH"), str(ROOT / "tests")]
+    path = os.pathsep.join(filter(None, paths))
     environment = {**os.environ, "PYTHONPATH": path, **environment}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=300)
     assert status is None or done.returncode == status, done.stdout[-6000:] + done.stderr[-4000:]

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from oracle import BACKENDS, ROOT, needs, queueing_backends, read, run_python
+from oracle import BACKENDS, ROOT, needs, read, run_python
 
 import tensorbridge as bridge
 from tensorbridge import bench
@@ -49,7 +49,7 @@ def test_every_kind_of_failure_is_shown_and_the_run_goes_on():
     }
     results = bench.run(pairs=["numpy:numpy"], sizes=[4096], strategies=["bridge-copy"], custom=custom, timeout=3)
     rows = {row.strategy: row for row in results.measurements}
-    statuses = "ok aborted hung wrong wrong wrong wrong refused refused ok".split()
+    statuses = ["ok", "aborted", "hung", "wrong", "wrong", "wrong", "wrong", "refused", "refused", "ok"]
     assert [row.status for row in rows.values()] == statuses
     assert "SIGABRT" in rows["aborts"].detail and "ZeroDivisionError" in rows["refuses"].detail
     assert [(row.strategy, row.shared) for row in results.best()] == [("chatty view", True), ("bridge-copy", False)]
@@ -104,14 +104,11 @@ def test_ctrl_c_keeps_what_was_measured(tmp_path):
     assert results.interrupted and {row.size for row in results.measurements} == {1024} and "Interrupted" in done.stdout
 
 
-@pytest.mark.parametrize("backend", queueing_backends())
-def test_bench_sync(backend, tmp_path, capsys):
-    assert (
-        main(["bench", "--json", f"{tmp_path}/s.json", "sync", "--backends", backend, "--side", "64", "--steps", "2"])
-        == 0
-    )
-    rows = bench.Results.load(tmp_path / "s.json").sync
-    assert len(rows) == 7 and all(row.work in capsys.readouterr().out for row in rows[3:4])
+@needs("jax")
+def test_the_sync_command(tmp_path, capsys):
+    assert main(["bench", "--json", f"{tmp_path}/s.json", "sync", "--side", "64", "--steps", "2"]) == 0
+    rows, printed = bench.Results.load(tmp_path / "s.json").sync, capsys.readouterr().out
+    assert rows and all(row.work in printed for row in rows)
 
 
 def test_stored_results_of_version_1_open_whole(tmp_path):

@@ -1,10 +1,8 @@
 """With every private call failing its self-check, the public routes give the same results."""
 
-import pytest
 from oracle import BACKENDS, needs, run_python
 
 
-@pytest.mark.once
 @needs("torch", "jax", "tensorflow")
 def test_the_public_routes_conform():
     run_python(f"""

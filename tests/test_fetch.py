@@ -113,3 +113,9 @@ def test_exit_with_fetches_pending(backend):
             bridge.fetch(oracle.pending({backend!r}, n)).add_done_callback(lambda future: print(future.result()))
     """)
     assert done.stdout.split() == ["0.0", "1.0", "2.0"] and "Traceback" not in done.stderr
+
+
+@QUEUEING
+def test_the_cost_of_blocking_can_be_measured(backend):
+    rows = bridge.bench.run_sync(backends=[backend], side=32, steps=2, repeats=3).sync
+    assert len({row.work for row in rows}) == 7 and all(row.seconds > 0 for row in rows)

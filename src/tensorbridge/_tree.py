@@ -86,7 +86,9 @@ class _Walk:
         if not plain:
             return self._walk_unknown(keys, children, rebuild, depth)
         leaves, skeleton, height = plain
-        return _Node(keys, rebuild, self._append(leaves), None if height == 1 else _Skeleton(skeleton, len(leaves)), {}, height)
+        return _Node(
+            keys, rebuild, self._append(leaves), None if height == 1 else _Skeleton(skeleton, len(leaves)), {}, height
+        )
 
     def _append(self, leaves: Sequence[Any]) -> slice:
         self.leaves += leaves
