@@ -32,7 +32,14 @@ def calls() -> None:
         return x
 
     x = make_input("jax", "1KiB")[0]
-    names = {**NAMES, "x": x, "a": np.ones(4), "plain": plain, "decorated": bridge.accepts("numpy")(plain)}
+    names = {
+        **NAMES,
+        "x": x,
+        "a": np.ones(4),
+        "plain": plain,
+        "buffer": memoryview(np.ones(4)),
+        "decorated": bridge.accepts("numpy")(plain),
+    }
     policy = added("bridge.to_numpy(x, sync='allow')", "bridge.to_numpy(x, sync='warn')", names)
     rows = [
         [
@@ -45,37 +52,52 @@ def calls() -> None:
             "`@accepts`, call already in its framework",
             f"{added('plain(a, width=5)', 'decorated(a, width=5)', names) * 1e6:.2f} us",
         ],
+        ["A conversion that is planned afresh", f"{added('pass', 'bridge.to_numpy(buffer)', names) * 1e6:.0f} us"],
     ]
     table(["Cost", "Added"], rows)
 
 
-def torch_loop() -> None:
+def jax_step() -> Callable[[], object]:
+    layers, batches = LOOP["initial_layers"](), LOOP["batches"](10**9)
+
+    def step() -> float:
+        layers[:], loss = LOOP["step"](layers, *next(batches))
+        return float(loss)
+
+    return step
+
+
+def torch_step() -> Callable[[], object]:
     images, labels = torch.from_numpy(LOOP["IMAGES"]).flatten(1), torch.from_numpy(LOOP["DIGITS"].target)
-    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
     optimizer = torch.optim.Adam(model.parameters())
-    for batch in torch.randint(len(images), (50, 256)):
+
+    def step() -> float:
+        batch = torch.randint(len(images), (256,))
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
         loss.backward()
         optimizer.step()
-        loss.item()
+        return loss.item()
+
+    return step
 
 
 def watching() -> None:
+    """Many short turns, because the difference is far smaller than a machine's drift."""
     rows = []
-    for name, loop in {"JAX": lambda: LOOP["train_blocking"](10), "torch": torch_loop}.items():
+    for name, step in {"JAX": jax_step(), "torch": torch_step()}.items():
         with contextlib.ExitStack() as active:
 
-            def switch(task: str) -> None:
+            def switch(task: str, step: Callable[[], object] = step) -> None:
                 active.close()
                 if task == "watched":
                     active.enter_context(bridge.watch())
+                step()  # entering and leaving a watch empties Python's method caches
 
-            bare, watched = measure({"bare": loop, "watched": loop}, repeats=101, before=switch).values()
-        noise = (bare.spread + watched.spread) / 2 / bare.seconds
-        rows.append([name, f"{watched.seconds / bare.seconds - 1:+.1%}", f"±{noise:.1%}"])
-    table(["Training loop on digits", "Under `watch`", "Spread of a turn"], rows)
+            bare, watched = measure({"bare": step, "watched": step}, repeats=1000, before=switch).values()
+        rows.append([name, f"{bare.seconds * 1e3:.1f}", f"{watched.seconds / bare.seconds - 1:+.1%}"])
+    table(["Training on digits", "Step, ms", "Under `watch`"], rows)
 
 
 def fetching() -> None:

@@ -5,6 +5,7 @@ tensorbridge watch examples/training_loop.py --fetch    # the same losses, and n
 """
 
 import argparse
+import itertools
 import time
 
 import jax
@@ -31,7 +32,7 @@ def batches(steps):
 
 def initial_layers():
     random = np.random.default_rng(1)
-    shapes = zip(WIDTHS, WIDTHS[1:], strict=False)
+    shapes = itertools.pairwise(WIDTHS)
     return [bridge.to_jax(random.normal(0, (2 / n) ** 0.5, (n, m)), dtype="float32") for n, m in shapes]
 
 

@@ -18,8 +18,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 REQUIRED = [name for name in os.environ.get("TENSORBRIDGE_TEST_REQUIRE", "").split(",") if name]
 ON_HOST = ("numpy", "torch", "jax", "tensorflow", "mxnet")
-STANDARD = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
-EXTENDED = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz"]
+STANDARD = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128".split()
+EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e4m3b11fnuz".split()
 EXTENDED += [name for name in ("float8_e3m4", "float8_e4m3", "float8_e8m0fnu") if hasattr(ml_dtypes, name)]
 
 

@@ -14,7 +14,7 @@ import pytest
 from oracle import BACKENDS, aligned, among, assert_same, make, needs, read, run_python
 
 import tensorbridge as bridge
-from tensorbridge import _dlpack, _routes
+from tensorbridge import _dlpack, _route_tables
 from tensorbridge._native import accelerator
 
 VALUES = np.arange(4096, dtype=np.float32)
@@ -84,7 +84,7 @@ def test_the_route_cache_is_bounded():
     for _ in range(600):
         kind = type("Made", (np.ndarray,), {})
         bridge.to_numpy(VALUES.view(kind))
-    assert len(_routes.tables["numpy"][0]) < 300
+    assert len(_route_tables.tables["numpy"][0]) < 300
 
 
 def test_threads_convert_while_the_cache_is_emptied():
@@ -95,7 +95,7 @@ def test_threads_convert_while_the_cache_is_emptied():
         for source, target in (PAIRS or [("numpy", "numpy")]) * 5:
             assert_same(bridge.convert(make(source, values), target, copy=bool(seed % 2)), values)
             if seed == 0:
-                _routes.forget()
+                _route_tables.forget()
         return np.array_equal(bridge.to_numpy(large, order="C"), large)
 
     interval = sys.getswitchinterval()

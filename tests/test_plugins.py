@@ -69,7 +69,8 @@ def test_registering_and_what_the_conformance_suite_catches(site):
             name = "careless"
             def capabilities(self): return boxes.Capabilities(self.name)
             def owns(self, x): return isinstance(x, Rounded)
-            def adopt(self, view, device): return Rounded(view.astype(np.float32) if view.dtype == np.int64 else view.copy())
+            def adopt(self, view, device):
+                return Rounded(view.astype(np.float32) if view.dtype == np.int64 else view.copy())
         bridge.register_backend(Careless())
         with pytest.raises(AssertionError, match="(?s)int64 does not come back.*plans are true"):
             bridge.testing.check_backend("careless")

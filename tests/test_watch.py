@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import pickle
 import sys
@@ -173,9 +174,7 @@ def test_formats(tmp_path):
     report.save(tmp_path / "report.json")
     assert bridge.Report.load(tmp_path / "report.json") == report
     slices = [event for event in json.loads(report.to_trace())["traceEvents"] if event["ph"] == "X"]
-    assert len(slices) == 3 and all(
-        a["ts"] <= b["ts"] and a["dur"] > 0 for a, b in zip(slices, slices[1:], strict=False)
-    )
+    assert len(slices) == 3 and all(a["ts"] <= b["ts"] and a["dur"] > 0 for a, b in itertools.pairwise(slices))
 
 
 def test_a_stored_report_of_version_1_opens_whole():

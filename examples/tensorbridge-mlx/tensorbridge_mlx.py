@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorbridge.backends import ArrayInfo, Backend, Capabilities
 
-NAMES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "bfloat16", "float32", "float64", "complex64"]
+NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64".split()
 TO_MLX = {name: getattr(mx, "bool_" if name == "bool" else name) for name in NAMES}
 TO_NUMPY = {dtype: np.dtype(getattr(ml_dtypes, name, name)) for name, dtype in TO_MLX.items()}
 

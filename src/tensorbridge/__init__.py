@@ -9,7 +9,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._api import convert, explain, to_cupy, to_jax, to_mxnet, to_numpy, to_tensorflow, to_torch
-from ._borrow import borrow
 from ._errors import (
     BackendUnavailableError,
     BridgeError,
@@ -25,10 +24,6 @@ from ._errors import (
     UnsupportedDtypeError,
 )
 from ._memory import empty
-from ._overlap import shares_memory
-from ._plan import Plan
-from ._sources import backend_of, is_array
-from ._sync._policy import policy, set_policy
 from ._version import __version__
 from .backends import Backend
 from .backends._registry import register_backend
@@ -79,14 +74,26 @@ if TYPE_CHECKING:
     from . import bench as bench
     from . import testing as testing
     from ._accepts import accepts
+    from ._borrow import borrow
     from ._convert_tree import convert_tree
+    from ._overlap import shares_memory
+    from ._plan import Plan
+    from ._sources import backend_of, is_array
     from ._sync._events import Event
     from ._sync._fetch import fetch, is_ready, wait
+    from ._sync._policy import policy, set_policy
     from ._sync._report import Report
     from ._sync._watch import watch
 else:
-    # Imported at first use, to keep `import tensorbridge` cheap for programs that only convert.
+    # Imported at first use, to keep `import tensorbridge` cheap.
     _LAZY = {
+        "borrow": "._borrow",
+        "shares_memory": "._overlap",
+        "Plan": "._plan",
+        "backend_of": "._sources",
+        "is_array": "._sources",
+        "policy": "._sync._policy",
+        "set_policy": "._sync._policy",
         "accepts": "._accepts",
         "convert_tree": "._convert_tree",
         "Event": "._sync._events",

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
-from . import _convert, _pure_routes, _routes
+from . import _pure_routes, _route_tables
 from ._native import accelerator
 from ._options import Mode, OptionArguments, Order
-from ._plan import Plan
 from .backends import _registry
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import tensorflow as tf  # type: ignore[import-not-found,import-untyped]
     import torch  # type: ignore[import-not-found]
     from typing_extensions import Unpack
+
+    from ._plan import Plan
 
 _Example = TypeVar("_Example")
 _Result = TypeVar("_Result", covariant=True)
@@ -39,16 +41,14 @@ _OPTIONS = """
 """
 
 
-def _plan_and_run(x: Any, to: Any, given: dict[str, Any]) -> Any:
-    job = _convert.plan_call(x, to, given)
-    result = _convert.run(job)
-    _routes.remember(job, to, given)
-    return result
+@functools.cache
+def _planner(module: str) -> Any:
+    """The planner's modules load at the first call, to keep the import of tensorbridge cheap."""
+    return importlib.import_module(module, __package__)
 
 
 def _dispatch(x: Any, to: Any, given: dict[str, Any]) -> Any:
-    result = _routes.replay_in_python(x, to, given) if accelerator is None else None
-    return _plan_and_run(x, to, given) if result is None else result
+    return _planner("._routes").convert(x, to, given)
 
 
 def _accelerated(function: _Function, routes: Any) -> _Function:
@@ -79,9 +79,9 @@ class Converter(Protocol[_Result]):
 
 
 def _converter(name: str, summary: str) -> Converter[Any]:
-    slots = _routes.tables[name]
-    by_default, without_copy = (slots[_routes.slot_of(copy, None, False, "K")] for copy in (None, False))
-    replay, views = _pure_routes.replay, _pure_routes.numpy_views if name == "numpy" else {}
+    slots = _route_tables.tables[name]
+    by_default, without_copy = (slots[_route_tables.slot_of(copy, None, False, "K")] for copy in (None, False))
+    replay, views = _pure_routes.replay, _route_tables.numpy_views if name == "numpy" else {}
 
     def to_backend(
         x: Any,
@@ -169,9 +169,9 @@ def convert(x: Any, to: Any, /, **options: Any) -> Any:
 
 
 if not TYPE_CHECKING:
-    convert = _accelerated(convert, _routes.tables)
+    convert = _accelerated(convert, _route_tables.tables)
 
 
 def explain(x: Any, to: Any, /, **options: Unpack[OptionArguments]) -> Plan:
     """Return the plan that `convert` would carry out, or raise its error. It moves no data and never waits."""
-    return _convert.plan_call(x, to, options).plan
+    return _planner("._convert").plan_call(x, to, options).plan

@@ -10,6 +10,7 @@ from . import _convert, _options, _routes, _targets
 from ._errors import BridgeError
 from ._execute import Job
 from ._native import accelerator
+from ._route_tables import tables
 from ._sources import is_array
 from ._sync import _events, _waiting
 from ._tree import ATOMS, FlatTree
@@ -40,7 +41,7 @@ def convert_leaves(
 ) -> list[Any]:
     replayed = None
     if accelerator is not None and leaves:
-        replayed = accelerator.replay_many(_routes.tables, leaves, to, given, ATOMS)
+        replayed = accelerator.replay_many(tables, leaves, to, given, ATOMS)
     remaining: Iterable[int]
     results, remaining = replayed or (list(leaves), range(len(leaves)))
     # A replayed array proves that the arguments are valid. Without one, they are checked below.

@@ -9,18 +9,16 @@ import numpy as np
 
 from . import _memory
 from ._dtypes import NDArray
-from ._execute import Job
 from ._options import Options
+from ._route_tables import numpy_views
 from .backends._hooks import Guard
 
 if TYPE_CHECKING:
+    from ._execute import Job
     from ._routes import Entry
 
 _CONTIGUOUS = 0b11  # NumPy's flags for C and Fortran order
 _PLAIN_OPTIONS = (Options(), Options(copy=False))
-
-# NumPy takes any layout, so with plain options these need no key. By the source's type.
-numpy_views: dict[type, Callable[[Any], NDArray | None]] = {}
 
 
 def add(job: Job, entry: Entry) -> None:

@@ -11,22 +11,20 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import _copy, _dlpack, _dtypes, _pure_routes
+from . import _convert, _copy, _dlpack, _dtypes, _pure_routes
 from ._dtypes import DType
 from ._execute import Job, alignment_for
 from ._native import accelerator
 from ._options import MODES, Options
+from ._route_tables import forget, new_slots, slot_of, tables
 from .backends import _registry
 from .backends._hooks import Guard, Reader
 
 _READER_KINDS = ("array", "call", "buffer", "exchange")
 _ADOPTER_KINDS = ("array", "call", "capsule", "exchange", "template")
 _ACTIONS = ("identity", "host-view", "host-copy")
-_CHOICES = (None, True, False)
-_ORDERS = ("K", "C", "F")
 _OPTION_NAMES = frozenset(Options._fields)
 _FLAG_TYPES = frozenset({bool, type(None)})
-_SLOTS = 54
 _MAX_ENTRIES = 256  # in a slot, and targets in all: programs that make classes in a loop must not leak
 
 
@@ -52,32 +50,6 @@ class _Route(NamedTuple):
     key: int
 
 
-Slots = tuple[dict[Any, Entry], ...]
-
-
-def _new_slots() -> Slots:
-    return tuple({} for _ in range(_SLOTS))
-
-
-tables: dict[Any, Slots] = {name: _new_slots() for name in _registry.BUILT_IN}
-
-
-def forget() -> None:
-    _pure_routes.numpy_views.clear()
-    for key, slots in list(tables.items()):
-        for entries in slots:
-            entries.clear()
-        if key not in _registry.BUILT_IN:
-            tables.pop(key, None)
-
-
-_registry.on_register.append(forget)
-
-
-def slot_of(copy: object, writable: object, donate: object, order: object) -> int:
-    return _CHOICES.index(copy) + 3 * _CHOICES.index(writable) + 9 * bool(donate) + 18 * _ORDERS.index(order)  # type: ignore[arg-type]
-
-
 def ties_by_address(job: Job) -> bool:
     """Whether two arrays over the same memory are one array. Immutable ones may only be equal constants."""
     return job.info.access != "immutable" and job.plan.route != "identity"
@@ -85,6 +57,16 @@ def ties_by_address(job: Job) -> bool:
 
 def _names_target(to: object) -> bool:
     return type(to) is str or type(to) is ModuleType
+
+
+def convert(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
+    """A call that the accelerator did not replay."""
+    result = replay_in_python(x, to, given) if accelerator is None else None
+    if result is None:
+        job = _convert.plan_call(x, to, given)
+        result = _convert.run(job)
+        remember(job, to, given)
+    return result
 
 
 def remember(job: Job, to: Any, given: Mapping[str, Any]) -> None:
@@ -145,7 +127,7 @@ def _entry(job: Job, to: Any, key: Any, fresh: Entry) -> Entry:
     if len(tables) > _MAX_ENTRIES:
         forget()
     target_key = to if _names_target(to) else type(to)
-    slots = tables.get(target_key) or tables.setdefault(target_key, _new_slots())
+    slots = tables.get(target_key) or tables.setdefault(target_key, new_slots())
     options = job.options
     entries = slots[slot_of(options.copy, options.writable, options.donate, options.order)]
     if len(entries) > _MAX_ENTRIES:

@@ -101,8 +101,8 @@ bool tb_plan_shuffle(tb_shuffle *shuffle, const tb_cell *cell, intptr_t stride, 
             if (++part == cell->parts) part = 0, base += stride;
         }
         int windows = found[vector] = cover(sources, offsets, masks);
-        /* A window costs about as much as moving one part. */
-        if (windows > room || windows * size > 12) return false;
+        /* A window costs about as much as moving one part, though less than moving one byte. */
+        if (windows > room || (size > 1 && windows * size > 12)) return false;
         depth = TB_MAX(depth, windows);
         memcpy(&shuffle->offsets[vector * room], offsets, windows * sizeof *offsets);
         memcpy(shuffle->masks[vector * room], masks, windows * 16);

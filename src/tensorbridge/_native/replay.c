@@ -10,7 +10,7 @@ enum { COPY, WRITABLE, DONATE, ORDER, SYNC, DTYPE, DEVICE, OPTIONS };
 static PyObject *option_names[OPTIONS];
 
 typedef struct {
-    int slot; /* as _routes.slot_of */
+    int slot; /* as _route_tables.slot_of */
     PyObject *dtype, *device;
 } options;
 

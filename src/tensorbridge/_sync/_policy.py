@@ -14,6 +14,7 @@ from .._dtypes import DType
 from .._errors import (
     HostSyncError,
     HostSyncWarning,
+    InvalidArgumentError,
     LossyConversionError,
     LossyConversionWarning,
     check_choice,
@@ -85,6 +86,9 @@ class policy:
         _scope.set(_scope.get().outer or _ROOT)
 
     def __call__(self, function: _Function) -> _Function:
+        if inspect.isasyncgenfunction(function):
+            raise InvalidArgumentError("policy cannot decorate an async generator. Use a with block inside it.")
+
         async def run_coroutine(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return await function(*args, **kwargs)

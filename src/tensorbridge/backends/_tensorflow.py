@@ -93,7 +93,7 @@ def _to_view(x: Any) -> NDArray:
 def _read_ordinary(x: Any) -> NDArray | None:
     if x._datatype_enum() not in _ORDINARY or type(view := x._numpy_internal()) is not np.ndarray:
         return None
-    view.setflags(False)
+    view.setflags(False)  # type: ignore[call-arg]  # by position, which is twice as quick
     return view
 
 
