@@ -7,8 +7,9 @@ from oracle import BACKENDS, needs, run_python
 def test_the_public_routes_conform():
     run_python(f"""
         import itertools, numpy as np, oracle, pytest, tensorbridge as bridge
-        from tensorbridge.backends import _jax, _tensorflow, _torch
-        _jax._private_put = _torch._exchange = _tensorflow._direct_import = _tensorflow._direct_view = lambda: None
+        from tensorbridge.backends import _jax, _jax_memory, _tensorflow, _torch
+        _jax.private_put = _jax_memory.private_put = lambda: None
+        _torch._exchange = _tensorflow._direct_import = _tensorflow._direct_view = lambda: None
         for name in {BACKENDS}:
             bridge.testing.check_backend(name)
         for source, target in 2 * list(itertools.permutations({BACKENDS}, 2)):

@@ -68,7 +68,7 @@ class _Walk:
                     f"the tree has a cycle: a {type(x).__name__} contains itself. Remove that reference first."
                 )
             return node
-        opened = None if type(x) not in _PLAIN and is_array(x) else open_container(x)
+        opened = None if type(x) in ATOMS or (type(x) not in _PLAIN and is_array(x)) else open_container(x)
         if opened is None:
             self.leaf_types.add(type(x))
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -19,181 +18,48 @@ from .._dtypes import DType, NDArray
 from .._errors import UnsupportedArrayError, UnsupportedDtypeError
 from .._native import accelerator
 from ._hooks import Adopter, Autodiff, Blocker, Guard, Reader, TreeNode
+from ._jax_devices import (
+    UNCOMMITTED,
+    default_device,
+    devices_of,
+    is_committed,
+    is_host_sharding,
+    jax_device,
+    neutral,
+    placement,
+    x64,
+)
+from ._jax_memory import (
+    adopt_permuted,
+    adopts_permuted,
+    concrete_type,
+    host_placement,
+    host_putter,
+    import_capsule,
+    private_put,
+    put_copy,
+    strides_of,
+    templates,
+)
 from ._protocol import ArrayInfo, Backend, Capabilities, refusal
 
 _NARROWING = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
-_UNCOMMITTED = "uncommitted"
-
-
-def _setting(name: str) -> Callable[[], Any]:
-    """A fast reader of one of JAX's thread-local settings."""
-    state = getattr(jax, name, None)
-    if hasattr(state, "value"):
-        return functools.partial(getattr, state, "value")
-    return functools.partial(getattr, jax.config, f"jax_{name}")
-
-
-_x64 = _setting("enable_x64")
-_default_device = _setting("default_device")
 
 
 @functools.cache
-def _devices(kind: str) -> list[Any]:
-    try:
-        return jax.local_devices(backend=kind)
-    except RuntimeError:
-        return []
-
-
-@functools.cache
-def _neutral(device: Any) -> Device:
-    kind = device.platform
-    if kind == "gpu":
-        kind = "cuda" if "cuda" in device.client.platform_version else "rocm"
-    local = _devices(kind)
-    return Device(kind, local.index(device) if device in local else device.id)
-
-
-def _placement(sharding: Any) -> Device:
-    devices = sharding.device_set
-    first = _neutral(min(devices, key=lambda device: device.id))
-    return first if len(devices) == 1 else Device(first.kind, first.number, len(devices), sharding)
-
-
-def _jax_device(device: Device) -> Any:
-    if device.spread > 1:
-        return device.detail
-    if device.number is None and (default := _default_device()) in _devices(device.kind):
-        return default
-    return _devices(device.kind)[device.number or 0]
-
-
-def _is_committed(x: Any) -> bool:
-    return bool(x.committed if hasattr(x, "committed") else x._committed)
-
-
-def _put_publicly(view: NDArray, device: Any, committed: bool) -> Any:
-    # Under a trace, device_put would otherwise give a tracer.
-    with jax.ensure_compile_time_eval():
-        if committed:
-            return jax.device_put(view, device)
-        with jax.default_device(device):
-            return jax.device_put(view)
-
-
-class _Templates(dict[tuple[int, ...], tuple[Any, ...]]):
-    """Arguments of the private call by shape, with ... where the list of host arrays goes."""
-
-    def __init__(self, dtype: DType, device: Any, committed: bool) -> None:
-        self._dtype = dtype
-        self._rest = (jax.sharding.SingleDeviceSharding(device), ..., [device], committed)
-
-    def __missing__(self, shape: tuple[int, ...]) -> tuple[Any, ...]:
-        if len(self) >= 4096:
-            self.clear()
-        return self.setdefault(shape, (jax.core.ShapedArray(shape, self._dtype), *self._rest))
-
-
-_templates = functools.cache(_Templates)
-
-
-def _put_privately(put: Callable[..., Any], view: NDArray, device: Any, committed: bool) -> Any:
-    aval, sharding, _, *rest = _templates(view.dtype, device, committed)[view.shape]
-    return put(aval, sharding, [view], *rest)
-
-
-@functools.cache
-def _private_put() -> Callable[..., Any] | None:
-    """The call at the bottom of device_put, if a trial through it gives the right array."""
-    try:
-        from jax._src.lib import xla_client
-
-        put = xla_client.batched_device_put
-        sample = _memory.empty((2, 3), "int32")
-        sample[...] = np.arange(6).reshape(2, 3)
-        with jax.transfer_guard("allow"):
-            x = _put_privately(put, sample, _devices("cpu")[0], False)
-            shared = x.unsafe_buffer_pointer() == _memory.address_of(sample)
-            return put if shared and not _is_committed(x) and np.array_equal(x, sample) else None
-    except Exception:
-        return None
-
-
-def _put(device: Any, committed: bool, view: NDArray) -> Any:
-    """Adopt row-major memory. Unlike after a DLPack import, it is safe to exit while JAX computes on it."""
-    put = _private_put()
-    if put is not None:
-        with contextlib.suppress(Exception):  # a transfer guard, say, which exempts only the public call
-            return _put_privately(put, view, device, committed)
-    return _put_publicly(view, device, committed)
-
-
-def _host_placement(device: Device) -> tuple[Any, bool]:
-    return _jax_device(device), device.number is not None and device.detail != _UNCOMMITTED
-
-
-def _host_putter(device: Device) -> Callable[[NDArray], Any]:
-    return functools.partial(_put, *_host_placement(device))
-
-
-def _import_capsule(capsule: object) -> Any:
-    with jax.ensure_compile_time_eval():
-        return jax.dlpack.from_dlpack(_dlpack.Exported(capsule))
-
-
-def _adopt_permuted(view: NDArray, device: Device) -> Any:
-    """Only DLPack carries a layout. The capsule comes from JAX itself, so its deleter is safe at exit."""
-    axes = _layout.memory_order(view.shape, view.strides)
-    capsule = _host_putter(device)(view.transpose(axes)).__dlpack__()
-    _dlpack.set_layout(capsule, view.shape, _layout.dense_strides(view.shape, 1, axes))
-    return _import_capsule(capsule)
-
-
-@functools.cache
-def _adopts_permuted() -> bool:
-    """Older versions accept a Fortran-ordered import, and fail in the first operation on it."""
-    if not hasattr(jax.Array, "format") and not hasattr(_concrete_type(), "format"):
-        return False
-    sample = _memory.empty((2, 3), "int32")
-    sample[...] = np.arange(6).reshape(2, 3)
-    try:
-        x = _adopt_permuted(sample.T, CPU)
-        return x.unsafe_buffer_pointer() == _memory.address_of(sample) and _strides(x) == sample.T.strides
-    except Exception:
-        return False
-
-
-@functools.cache
-def _capabilities(x64: bool) -> Capabilities:
+def _capabilities(wide: bool) -> Capabilities:
     held = {name for name in _dtypes.NUMERIC if hasattr(jnp, name) or name == "bool"}
     return Capabilities(
         "jax",
         access="immutable",
-        dtypes=frozenset(held if x64 else held - set(_NARROWING)),
-        layout="dense" if _adopts_permuted() else "c",
+        dtypes=frozenset(held if wide else held - set(_NARROWING)),
+        layout="dense" if adopts_permuted() else "c",
         alignment=_memory.ALIGNMENT,
-        narrowing=MappingProxyType({} if x64 else _NARROWING),
+        narrowing=MappingProxyType({} if wide else _NARROWING),
         narrowing_remedy='Call jax.config.update("jax_enable_x64", True)',
         dlpack_devices=frozenset({"cuda"}),
         orders_streams=True,
     )
-
-
-def _concrete_type() -> type:
-    """Found without making an array where possible, because that starts JAX's runtime."""
-    try:
-        from jax._src.array import ArrayImpl
-
-        return ArrayImpl
-    except ImportError:
-        return type(_put_publicly(np.zeros(()), _devices("cpu")[0], False))
-
-
-def _strides(x: Any) -> tuple[int, ...]:
-    axes = None
-    if x.ndim > 1:
-        axes = getattr(getattr(getattr(x, "format", None), "layout", None), "major_to_minor", None)
-    return _layout.dense_strides(x.shape, x.dtype.itemsize, axes)
 
 
 def _buffer_view(x: Any) -> NDArray | None:
@@ -205,8 +71,8 @@ def _is_plain_extended(x: Any) -> bool:
     """bfloat16 and float8 have no buffer format, so the same facts are checked by hand."""
     if _dtypes.name_of(x.dtype) not in _dtypes.EXTENDED:
         return False
-    device = _placement(x.sharding)
-    row_major = _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize)
+    device = placement(x.sharding)
+    row_major = strides_of(x) == _layout.dense_strides(x.shape, x.dtype.itemsize)
     return device.is_host and device.spread == 1 and row_major
 
 
@@ -222,7 +88,7 @@ class JaxBackend(Backend):
         return sparse or isinstance(x, (jax.Array, jax.core.Tracer))
 
     def capabilities(self) -> Capabilities:
-        return _capabilities(bool(_x64()))
+        return _capabilities(bool(x64()))
 
     def describe(self, x: Any) -> ArrayInfo:
         ordinary = isinstance(x.dtype, np.dtype)
@@ -238,7 +104,7 @@ class JaxBackend(Backend):
                 "cannot convert this JAX array: it has been deleted, or donated to a jitted function. "
                 "Convert it before the donation, or use that function's result."
             )
-        device = _placement(x.sharding)
+        device = placement(x.sharding)
         if not ordinary:
             problem = UnsupportedDtypeError(f"{x.dtype} has no NumPy dtype. Convert jax.random.key_data(x).")
             return known(device=device, refusal=problem)
@@ -254,18 +120,18 @@ class JaxBackend(Backend):
             address = x.unsafe_buffer_pointer() if ready and device.kind in ("cpu", "cuda") else None
         except RuntimeError:  # the computation failed, which `wait` will report
             address, ready = None, False
-        return known(strides=_strides(x), address=address, device=device, ready=ready)
+        return known(strides=strides_of(x), address=address, device=device, ready=ready)
 
     def export(self, x: Any) -> NDArray:
         ordinary = x.ndim < 2 or not x.size or _dtypes.name_of(x.dtype) not in _dtypes.NUMERIC
-        if ordinary or _strides(x) == _layout.dense_strides(x.shape, x.dtype.itemsize) or not self._on_host(x):
+        if ordinary or strides_of(x) == _layout.dense_strides(x.shape, x.dtype.itemsize) or not self._on_host(x):
             return np.asarray(x)
         return _memory.read_only(_dlpack.to_view(x.__dlpack__()))
 
     def adopt(self, view: NDArray, device: Device) -> Any:
         if device.spread > 1:
             return self.upload(view, device)
-        return _host_putter(device)(view) if view.flags.c_contiguous else _adopt_permuted(view, device)
+        return host_putter(device)(view) if view.flags.c_contiguous else adopt_permuted(view, device)
 
     def is_ready(self, x: Any) -> bool:
         # is_ready() on a deleted array crashes the interpreter.
@@ -278,48 +144,48 @@ class JaxBackend(Backend):
     def device_of(self, x: Any) -> Device | None:
         if not _is_dense_array(x):
             return None
-        device = _placement(x.sharding)
-        return device if device.spread > 1 or _is_committed(x) else device._replace(detail=_UNCOMMITTED)
+        device = placement(x.sharding)
+        return device if device.spread > 1 or is_committed(x) else device._replace(detail=UNCOMMITTED)
 
     def parse_device(self, device: Any) -> Device | None:
         if isinstance(device, jax.sharding.Sharding):
-            return _placement(device)
-        return _neutral(device) if isinstance(device, jax.Device) else None
+            return placement(device)
+        return neutral(device) if isinstance(device, jax.Device) else None
 
     def resolve_device(self, device: Device | None) -> Device:
         if device is None:
             return CPU
-        if device.spread == 1 and (device.number or 0) >= len(_devices(device.kind)):
-            local = dict.fromkeys([*_devices("cpu"), *jax.local_devices()])
-            raise self._no_such_device(device, [str(_neutral(each)) for each in local])
+        if device.spread == 1 and (device.number or 0) >= len(devices_of(device.kind)):
+            local = dict.fromkeys([*devices_of("cpu"), *jax.local_devices()])
+            raise self._no_such_device(device, [str(neutral(each)) for each in local])
         if device.number is None and not device.is_host:
-            return _neutral(_jax_device(device))
+            return neutral(jax_device(device))
         return device
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
         if x.dtype.kind == "c" and dtype.kind not in "cb":
             x = x.real
-        moves = not isinstance(x, jax.core.Tracer) and not device.covers(_placement(x.sharding))
+        moves = not isinstance(x, jax.core.Tracer) and not device.covers(placement(x.sharding))
         if not (moves and x.dtype == dtype):
             x = jnp.array(x, dtype=dtype, copy=True)
-        return _put_copy(x, _jax_device(device)) if moves else x
+        return put_copy(x, jax_device(device)) if moves else x
 
     def upload(self, view: NDArray, device: Device) -> Any:
         with jax.ensure_compile_time_eval():
             # JAX reads host memory after device_put returns.
-            return jax.device_put(view, _jax_device(device)).block_until_ready()
+            return jax.device_put(view, jax_device(device)).block_until_ready()
 
     def consumer_stream(self, device: Device) -> int | None:
         try:
-            return _jax_device(device).get_stream_for_external_ready_events()
+            return jax_device(device).get_stream_for_external_ready_events()
         except RuntimeError:
             return None
 
     def adopt_dlpack(self, capsule: object, device: Device) -> Any:
-        return _import_capsule(capsule)
+        return import_capsule(capsule)
 
     def _on_host(self, x: Any) -> bool:
-        return not _is_dense_array(x) or _is_host_sharding(x.sharding)
+        return not _is_dense_array(x) or is_host_sharding(x.sharding)
 
     def _pieces(self, x: Any, info: ArrayInfo) -> Iterator[tuple[Any, NDArray]]:
         if info.device.spread == 1 or not x.is_fully_addressable:
@@ -352,14 +218,14 @@ class JaxBackend(Backend):
 
     def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
         # Copies of our own survive a donation of the originals.
-        snapshots = _put_copy(list(arrays), None)
+        snapshots = put_copy(list(arrays), None)
         for snapshot in snapshots:
             if not self._on_host(snapshot):
                 snapshot.copy_to_host_async()
         return lambda: [np.array(snapshot) for snapshot in jax.block_until_ready(snapshots)]
 
     def _readers(self, kind: type) -> tuple[Reader, ...]:
-        if kind is not _concrete_type():
+        if kind is not concrete_type():
             return ()
         finished = (*(self._identity_guards(kind) or ()), (inspect.getattr_static(kind, "is_ready"), True))
         first = (
@@ -373,33 +239,33 @@ class JaxBackend(Backend):
         )
 
     def _caches_own_arrays(self, device: Device, route: str) -> bool:
-        return len(_devices("cpu")) == 1  # the guards do not tell one host device from another
+        return len(devices_of("cpu")) == 1  # the guards do not tell one host device from another
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         guards: tuple[Guard, ...] = ()
         if dtype.itemsize >= 4 and _dtypes.name_of(dtype) != "float32":  # wide, or possibly narrowed
-            guards += ((_x64, _x64()),)
-        if len(_devices("cpu")) > 1:
-            guards += ((_default_device, _default_device()),)
+            guards += ((x64, x64()),)
+        if len(devices_of("cpu")) > 1:
+            guards += ((default_device, default_device()),)
         if not row_major:
             return Adopter("call", functools.partial(self.adopt, device=device), guards=guards)
-        put = _private_put()
-        templates = _templates(dtype, *_host_placement(device))
-        return Adopter("template" if put else "call", _host_putter(device), put, templates, guards)
+        put = private_put()
+        by_shape = templates(dtype, *host_placement(device))
+        return Adopter("template" if put else "call", host_putter(device), put, by_shape, guards)
 
     def _example_guards(self, example: Any) -> tuple[Guard, ...] | None:
         if not _is_dense_array(example):
             return None
-        return ((lambda x: x.sharding, example.sharding), (_is_committed, _is_committed(example)))
+        return ((lambda x: x.sharding, example.sharding), (is_committed, is_committed(example)))
 
     def _identity_guards(self, kind: type) -> tuple[Guard, ...] | None:
         if issubclass(kind, jax.core.Tracer):
             return ()
-        return ((inspect.getattr_static(kind, "is_deleted"), False),) if kind is _concrete_type() else None
+        return ((inspect.getattr_static(kind, "is_deleted"), False),) if kind is concrete_type() else None
 
     def _blockers(self) -> Sequence[Blocker]:
         names = "item __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __str__ __format__"
-        kind = _concrete_type()
+        kind = concrete_type()
         return [
             *(Blocker(kind, name) for name in [*names.split(), "__reduce__", "__buffer__"]),
             *(Blocker(kind, name, copies=True) for name in ("tolist", "tobytes")),
@@ -408,8 +274,7 @@ class JaxBackend(Backend):
     def _tree_node(self, x: object) -> TreeNode | None:
         if jax.tree_util.all_leaves([x]):
             return None
-        top = iter([False])  # only the first node offered is opened, even if it contains itself
-        found, structure = jax.tree_util.tree_flatten_with_path(x, is_leaf=lambda _: next(top, True))
+        found, structure = jax.tree_util.tree_flatten_with_path(x, is_leaf=lambda node: node is not x)
         keys = [getattr(path[0], "name", getattr(path[0], "key", n)) for n, (path, _) in enumerate(found)]
         return keys, [child for _, child in found], structure.unflatten
 
@@ -424,23 +289,9 @@ class JaxBackend(Backend):
     def _fast_routes(self) -> dict[str, str | None]:
         failed = f"it failed its self-check on JAX {jax.__version__}"
         return {
-            "direct import": None if _private_put() else failed,
-            "transposed import": None if _adopts_permuted() else failed,
+            "direct import": None if private_put() else failed,
+            "transposed import": None if adopts_permuted() else failed,
         }
 
-
-@functools.lru_cache(maxsize=256)
-def _is_host_sharding(sharding: Any) -> bool:
-    return _placement(sharding).is_host
-
-
-def _put_copy(tree: Any, where: Any) -> Any:
-    """Queue copies. device_put does so without the limit on computations in flight, which would block."""
-    if "may_alias" in _PUT_PARAMETERS:
-        return jax.device_put(tree, where, may_alias=False)
-    return jax.device_put(jax.tree_util.tree_map(jnp.copy, tree), where)
-
-
-_PUT_PARAMETERS = inspect.signature(jax.device_put).parameters
 
 BACKEND = JaxBackend()
