@@ -122,7 +122,10 @@ def concrete_type() -> type:
 def strides_of(x: Any) -> tuple[int, ...]:
     axes = None
     if x.ndim > 1:
-        axes = getattr(getattr(getattr(x, "format", None), "layout", None), "major_to_minor", None)
+        # Both attributes have been renamed between versions.
+        outer = getattr(x, "format", None) or getattr(x, "layout", None)
+        layout = getattr(outer, "layout", None) or getattr(outer, "device_local_layout", None)
+        axes = getattr(layout, "major_to_minor", None)
     return _layout.dense_strides(x.shape, x.dtype.itemsize, axes)
 
 
