@@ -78,7 +78,7 @@ def can_share(source, target, layout, name):
         fit |= {"misaligned"}
     if target == "torch":
         fit |= {"fortran", "permuted", "stepped", "expanded", "broadcast"}
-    if target == "jax" and not jax.__version__.startswith(("0.4.", "0.5.")):
+    if target == "jax" and not jax.__version__.startswith(("0.4.", "0.5.", "0.6.")):
         fit |= {"fortran", "permuted"}
     return layout in fit
 

@@ -97,14 +97,16 @@ def adopt_permuted(view: NDArray, device: Device) -> Any:
 
 @functools.cache
 def adopts_permuted() -> bool:
-    """Older versions accept a Fortran-ordered import, and fail in the first operation on it."""
+    """Older versions accept a Fortran-ordered import, and misreport it or fail in the first operation on it."""
     if not hasattr(jax.Array, "format") and not hasattr(concrete_type(), "format"):
         return False
     sample = _memory.empty((2, 3), "int32")
     sample[...] = np.arange(6).reshape(2, 3)
     try:
         x = adopt_permuted(sample.T, CPU)
-        return x.unsafe_buffer_pointer() == _memory.address_of(sample) and strides_of(x) == sample.T.strides
+        in_place = x.unsafe_buffer_pointer() == _memory.address_of(sample) and strides_of(x) == sample.T.strides
+        with jax.transfer_guard("allow"):
+            return in_place and np.array_equal(x, sample.T)
     except Exception:
         return False
 
