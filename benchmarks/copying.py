@@ -25,7 +25,7 @@ WORK = {
     "byte swap": ("byte-swapped", "float32", "float32"),
     "cast with a stride": ("stepped", "uint8", "float32"),
 }
-# Shapes that the kernel was not tuned on: base shape, dtype, view.
+# Other shapes and item sizes: base shape, dtype, view.
 SHAPES = {
     "8191 x 8209 uint8, transposed": ((8191, 8209), "u1", lambda a: a.T),
     "5791 x 5801 float16, transposed": ((5791, 5801), "f2", lambda a: a.T),

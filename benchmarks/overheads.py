@@ -91,11 +91,13 @@ def watching() -> None:
 
             def switch(task: str, step: Callable[[], object] = step) -> None:
                 active.close()
+                with bridge.watch():  # so that both turns follow the same disturbance
+                    pass
                 if task == "watched":
                     active.enter_context(bridge.watch())
-                step()  # entering and leaving a watch empties Python's method caches
+                step(), step()  # entering and leaving a watch empties Python's method caches
 
-            bare, watched = measure({"bare": step, "watched": step}, repeats=1000, before=switch).values()
+            bare, watched = measure({"bare": step, "watched": step}, repeats=600, before=switch).values()
         rows.append([name, f"{bare.seconds * 1e3:.1f}", f"{watched.seconds / bare.seconds - 1:+.1%}"])
     table(["Training on digits", "Step, ms", "Under `watch`"], rows)
 

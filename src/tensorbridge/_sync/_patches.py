@@ -71,11 +71,11 @@ def _observe(
 def _wrap(backend: Backend, blocker: Blocker, original: Callable[..., Any]) -> Callable[..., Any]:
     op = _SPELLINGS.get(blocker.attribute, blocker.attribute.strip("_"))
     is_on_host, is_ready, state = backend._on_host, backend.is_ready, _events.state
-    copies, applies = blocker.copies, blocker.applies
+    copies, applies, harmless = blocker.copies, blocker.applies, blocker.harmless
 
     @functools.wraps(original)
     def wrapper(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if state.quiet or not _events.observers:
+        if (harmless is not None and harmless(x)) or state.quiet or not _events.observers:
             return original(x, *args, **kwargs)
         try:
             on_host = is_on_host(x)

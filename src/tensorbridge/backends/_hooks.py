@@ -55,6 +55,7 @@ class Blocker(NamedTuple):
     attribute: str
     copies: bool = False  # copies the whole array, even a finished one
     applies: Callable[..., bool] | None = None  # given the call's arguments
+    harmless: Callable[[Any], bool] | None = None  # a quick test that lets an array straight through
 
 
 # Keys for error messages, children, and the function that rebuilds the node from new children.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -205,10 +206,9 @@ class TorchBackend(Backend):
         return _from_view(view)
 
     def is_ready(self, x: Any) -> bool | None:
-        kind = x.device.type
-        if kind in ("cpu", "meta"):
+        if self._on_host(x):
             return True
-        return torch.cuda.current_stream(x.device).query() if kind == "cuda" else None
+        return torch.cuda.current_stream(x.device).query() if x.device.type == "cuda" else None
 
     def wait(self, x: Any) -> None:
         kind = x.device.type
@@ -355,10 +355,11 @@ class TorchBackend(Backend):
 
     def _blockers(self) -> Sequence[Blocker]:
         names = "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
+        on_host = operator.attrgetter("is_cpu")  # an optimizer calls item() for each parameter in each step
         return [
-            *(Blocker(torch.Tensor, name) for name in names.split()),
+            *(Blocker(torch.Tensor, name, harmless=on_host) for name in names.split()),
             Blocker(torch.Tensor, "tolist", copies=True),
-            Blocker(torch.Tensor, "to", applies=_moves_to_host),
+            Blocker(torch.Tensor, "to", applies=_moves_to_host, harmless=on_host),
         ]
 
     def _tree_node(self, x: object) -> TreeNode | None:
