@@ -38,10 +38,6 @@ def plan_call(x: Any, to: Any, given: Mapping[str, Any]) -> Job:
     return prepare(x, _targets.resolve(to, options.device), options)
 
 
-def convert(x: Any, to: Any, given: Mapping[str, Any]) -> Any:
-    return run(plan_call(x, to, given))
-
-
 def run(job: Job, *, settled: bool = False) -> Any:
     """Execute `job` under the policy. `settled` says that its wait is already accounted for."""
     plan, steps = job.plan, job.plan._steps

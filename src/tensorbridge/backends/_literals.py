@@ -105,9 +105,9 @@ class _StackBackend(Backend):
         return ArrayInfo(self.name, sample.shape, sample.dtype, ready=ready, obstacle=_OBSTACLE)
 
     def export(self, x: Stack) -> NDArray:
-        from .._convert import convert
+        from .._api import to_numpy
 
-        return _build(_map_arrays(x.items, lambda item: convert(item, "numpy", {"sync": "allow"})))
+        return _build(_map_arrays(x.items, lambda item: to_numpy(item, sync="allow")))
 
     def adopt(self, view: NDArray, device: Device) -> Any:
         return view.tolist()
