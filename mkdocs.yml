@@ -78,6 +78,7 @@ nav:
       - performance.md
       - Run the benchmarks: benchmarking.md
       - limits.md
+      - stability.md
       - repository/CHANGELOG.md
   - Reference:
       - tensorbridge: api.md

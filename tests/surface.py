@@ -5,7 +5,13 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pickle
+import sys
 import unittest.mock
+
+import numpy as np
+
+import tensorbridge as bridge
 
 MODULES = ("tensorbridge", "tensorbridge.backends", "tensorbridge.testing", "tensorbridge.bench")
 
@@ -71,5 +77,32 @@ def surface():
     return entries
 
 
+def objects():
+    """What users may have pickled: every public function and class, and the values that they return."""
+    modules = map(importlib.import_module, MODULES)
+    names = {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
+    with bridge.watch() as watching:
+        exec(compile("bridge.to_numpy(np.ones(2), copy=True)", "program.py", "exec"))  # an event stores its path
+    return {
+        "names": {key: value for key, value in names.items() if callable(value)},
+        "info": bridge.backends.ArrayInfo("a", (2,), np.dtype("f4"), device=bridge.backends.Device("cuda", 1)),
+        "blocker": bridge.backends.Blocker(dict, "items", copies=True),
+        "plan": bridge.explain(np.ones(2), "numpy", copy=True),
+        "description": bridge.describe(np.ones(2)),
+        "event": watching.events[0],
+        "report": bridge.Report.load("tests/data/watch-v2.json"),
+        "results": bridge.bench.Results.load("tests/data/bench-v1.json"),
+        "error": bridge.CopyRequiredError("no"),
+    }
+
+
+def record(release):
+    """Mode "x", because what a release wrote is never written again."""
+    with open(f"tests/data/surface-{release}.json", "x") as file:
+        file.write("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in surface().items()) + "\n}\n")
+    with open(f"tests/data/objects-{release}.pickle", "xb") as file:
+        pickle.dump(objects(), file, protocol=4)
+
+
 if __name__ == "__main__":
-    print("{\n" + ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in surface().items()) + "\n}")
+    record(sys.argv[1])

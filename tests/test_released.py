@@ -1,15 +1,17 @@
 """Programs, plug-ins and pickles made with a release keep working. tests/data records what was released."""
 
+import importlib
 import json
 import pickle
 
+import numpy as np
 import pytest
 from oracle import ROOT, run_python
 from surface import surface
 
 import tensorbridge as bridge
 
-RELEASED = json.loads((ROOT / "tests/data/surface-df10bde.json").read_text())
+RELEASED = {name: json.loads((ROOT / f"tests/data/surface-{name}.json").read_text()) for name in ("df10bde", "40ce90d")}
 
 
 def breaks(old, new):
@@ -28,9 +30,10 @@ def breaks(old, new):
     return found + [f"{p[0]} is now required" for p in required if p[0] not in [each[0] for each in before]]
 
 
-def test_every_released_name_signature_and_flag_is_still_there():
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_released_name_signature_and_flag_is_still_there(release):
     now = surface()
-    assert {name: found for name, old in RELEASED.items() if (found := breaks(old, now.get(name)))} == {}
+    assert {name: found for name, old in RELEASED[release].items() if (found := breaks(old, now.get(name)))} == {}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +46,7 @@ def test_every_released_name_signature_and_flag_is_still_there():
     ],
 )
 def test_the_comparison_notices_a_break(change):
-    old = RELEASED["tensorbridge.to_numpy"]
+    old = RELEASED["df10bde"]["tensorbridge.to_numpy"]
     assert breaks(old, {"parameters": change(old["parameters"])})
     assert not breaks(old, {"parameters": [*old["parameters"], ["new", "KEYWORD_ONLY", "None"]]})
 
@@ -54,6 +57,20 @@ def test_pickles_of_public_objects_open():
     assert all(value is getattr(bridge, name) for name, value in stored["names"].items())
     assert stored["info"].device == bridge.backends.Device("cuda", 1)
     assert stored["report"] == bridge.Report.load(ROOT / "tests/data/watch-v1.json")
+    assert type(stored["error"]) is bridge.CopyRequiredError
+
+
+def test_pickles_of_the_second_release_open():
+    stored = pickle.loads((ROOT / "tests/data/objects-40ce90d.pickle").read_bytes())
+    names = stored["names"]
+    assert len(names) > 50 and all(value is getattr(importlib.import_module(m), n) for (m, n), value in names.items())
+    assert stored["info"].device == bridge.backends.Device("cuda", 1)
+    assert stored["blocker"] == bridge.backends.Blocker(dict, "items", copies=True)
+    assert stored["plan"] == bridge.explain(np.ones(2), "numpy", copy=True)
+    assert stored["description"] == bridge.describe(np.ones(2))
+    assert (stored["event"].op, stored["event"].stack[0].filename) == ("to_numpy", "program.py")
+    assert stored["report"] == bridge.Report.load(ROOT / "tests/data/watch-v2.json")
+    assert stored["results"] == bridge.bench.Results.load(ROOT / "tests/data/bench-v1.json")
     assert type(stored["error"]) is bridge.CopyRequiredError
 
 
