@@ -23,6 +23,10 @@ def ops(name):
     return tf.experimental.numpy if name == "tensorflow" else {"torch": torch, "jax": jnp, "numpy": np}[name]
 
 
+def compiled(caller, function):
+    return jax.jit(function) if caller == "jax" else tf.function(function, autograph=False)
+
+
 def wave(name):
     xp = ops(name)
     return lambda a, b: xp.sin(a) * xp.sum(a * b)

@@ -225,11 +225,11 @@ class TestFetch:
     @EACH_WITH_STREAMS
     def test_a_cancelled_one_does_not_land_in_an_upload(self, name, small_pool):
         require(name)
-        from tensorbridge._features import _fetch
+        from tensorbridge._features import _fetch_worker
 
         gate = threading.Event()
-        _fetch._worker.reserve(0)
-        _fetch._worker.submit(_fetch.Fetched(), gate.wait, 0)  # so that the next one can still be cancelled
+        _fetch_worker._worker.reserve(0)
+        _fetch_worker._worker.submit(_fetch_worker.Fetched(), gate.wait, 0)  # so the next can be cancelled
         stalled, other = own_stream(name), own_stream(name)
         with stalled:
             slow = Slow(name)
@@ -238,7 +238,7 @@ class TestFetch:
                 stream, future = stream_of(name), bridge.fetch(slow.array(name, 1, (30_000,)))
             assert future.cancel()
             gate.set()
-            while _fetch._worker._count:
+            while _fetch_worker._worker._count:
                 gate.wait()
             with other:
                 slow.stall(stream_of(name))

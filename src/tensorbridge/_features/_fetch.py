@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import collections
-import os
-import threading
-from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._core._errors import BridgeError, DeviceError, check_choice, is_unholdable
-from .._core._imports import load
+from .._core._errors import BridgeError, check_choice, is_unholdable
 from .._core._options import Unsupported
 from .._core._protocol import Backend
 from .._runtime import _detached, _events, _executor
@@ -18,13 +13,11 @@ from .._runtime._compilers import call_uncompiled
 from .._runtime._steps import Job
 from .._sources._sparse import kit_of
 from ..backends import _registry
+from ._fetch_worker import Fetched, submit
 from .trees._tree import FlatTree
 
 _Tree = TypeVar("_Tree")
 
-MAX_PENDING_BYTES = 1 << 28
-MAX_PENDING_FETCHES = 1024
-_LINGER_SECONDS = 0.05
 _SPARSE_REFUSAL = 'cannot fetch a sparse array. Pass unsupported="keep", or use convert_tree with sparse=.'
 
 
@@ -43,97 +36,6 @@ def wait(tree: _Tree, /) -> _Tree:
 def is_ready(tree: Any, /) -> bool:
     """False if any array in `tree` is known to be unfinished. It never waits."""
     return all(backend.is_ready(x) is not False for backend, x in _owned_leaves(tree))
-
-
-class Fetched(Future[Any]):
-    """A future that can also be awaited."""
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        import asyncio
-
-        return asyncio.wrap_future(self).__await__()
-
-
-def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
-    """A future logs what its callbacks raise, except SystemExit and the like, which would end the worker."""
-    try:
-        setter(outcome)
-    except BaseException:
-        load("logging").getLogger("concurrent.futures").exception("exception calling a callback of fetch")
-
-
-class _Worker:
-    """One thread that finishes fetches in order.
-
-    It is not a daemon, so the interpreter lets it finish before any framework shuts down; and it ends
-    when idle, so it does not keep the interpreter alive.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: collections.deque[tuple[Fetched, Callable[[], Any], int]] = collections.deque()
-        self._thread: threading.Thread | None = None
-        self._bytes = self._count = 0
-
-    def reserve(self, nbytes: int) -> None:
-        """Hold back a caller who is too far ahead. The worker itself, in a callback, must never wait."""
-        with self._changed:
-            while self._count and threading.current_thread() is not self._thread:
-                if self._count < MAX_PENDING_FETCHES and self._bytes + nbytes <= MAX_PENDING_BYTES:
-                    break
-                self._changed.wait()
-            self._bytes += nbytes
-            self._count += 1
-
-    def release(self, nbytes: int) -> None:
-        with self._changed:
-            self._bytes -= nbytes
-            self._count -= 1
-            self._changed.notify_all()
-
-    def submit(self, future: Fetched, finish: Callable[[], Any], nbytes: int) -> None:
-        with self._changed:
-            self._queue.append((future, finish, nbytes))
-            self._changed.notify_all()
-            if self._thread is not None:
-                return
-            self._thread = threading.Thread(target=self._work, name="tensorbridge-fetch", daemon=False)
-            try:
-                self._thread.start()
-                return
-            except RuntimeError:  # the interpreter is shutting down
-                self._thread = None
-        self._finish_next()
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._queue, _LINGER_SECONDS):
-                    self._thread = None
-                    return
-            self._finish_next()
-
-    def _finish_next(self) -> None:
-        future, finish, nbytes = self._queue.popleft()
-        try:
-            if future.set_running_or_notify_cancel():
-                try:
-                    with _events.Quiet():
-                        result = finish()
-                except BaseException as error:
-                    _settle(future.set_exception, error)
-                else:
-                    _settle(future.set_result, result)
-        finally:
-            self.release(nbytes)
-
-
-_worker = _Worker()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_worker.reset)
 
 
 def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched:
@@ -186,22 +88,16 @@ def _fetch(tree: Any, scalars: bool, keeps: bool) -> Fetched:
         return future
 
     _events.note_asynchronous()
-    nbytes = sum(map(_detached.size_of, unfinished))
-    _worker.reserve(nbytes)
-    try:
+
+    def start() -> Callable[[], Any]:
         with _events.Quiet():
             arrive = _detached.start(unfinished)
-    except BaseException as error:
-        _worker.release(nbytes)
-        if isinstance(error, DeviceError) or not isinstance(error, Exception):
-            raise
-        future.set_exception(error)  # the computation had already failed
-        return future
 
-    def finish() -> Any:
-        for value, positions in zip(arrive(), awaited, strict=True):
-            put(value, positions)
-        return flat.rebuild(flat.leaves)
+        def finish() -> Any:
+            for value, positions in zip(arrive(), awaited, strict=True):
+                put(value, positions)
+            return flat.rebuild(flat.leaves)
 
-    _worker.submit(future, finish, nbytes)
-    return future
+        return finish
+
+    return submit(sum(map(_detached.size_of, unfinished)), start)

@@ -1,4 +1,4 @@
-/* The parts of the DLPack 1.x ABI that we use. tests/test_dlpack.py checks them against the upstream header. */
+/* The parts of the DLPack 1.x ABI that we use. tests/core/test_dlpack.py checks them against the upstream header. */
 #ifndef TB_DLPACK_H
 #define TB_DLPACK_H
 

@@ -7,7 +7,7 @@ import pytest
 from oracle import BACKENDS, jax, make, mx, needs, pending, poke, queueing_backends, run_python
 
 import tensorbridge as bridge
-from tensorbridge._features import _fetch
+from tensorbridge._features import _fetch_worker
 
 QUEUEING = pytest.mark.parametrize("backend", queueing_backends())
 
@@ -94,7 +94,7 @@ def test_a_leaf_that_cannot_be_fetched_is_named_at_once():
 
 @QUEUEING
 def test_outstanding_memory_is_bounded(backend, monkeypatch):
-    monkeypatch.setattr(_fetch, "MAX_PENDING_BYTES", 10_000)
+    monkeypatch.setattr(_fetch_worker, "MAX_PENDING_BYTES", 10_000)
     futures = []
     for n in range(4):
         futures.append(bridge.fetch(pending(backend, [n] * 1000)))
@@ -106,7 +106,7 @@ def test_outstanding_memory_is_bounded(backend, monkeypatch):
 def test_cancelling_and_fetching_from_a_callback(backend, monkeypatch):
     first, second = bridge.fetch(pending(backend)), bridge.fetch(pending(backend))
     assert second.cancel()
-    monkeypatch.setattr(_fetch, "MAX_PENDING_FETCHES", 1)
+    monkeypatch.setattr(_fetch_worker, "MAX_PENDING_FETCHES", 1)
     inner, called = [], threading.Event()
     first.add_done_callback(lambda _: (inner.append(bridge.fetch(pending(backend, 5))), called.set()))
     assert called.wait(60) and inner[0].result(60) == 5

@@ -8,9 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from derivatives import ops
+from derivatives import compiled, ops
 from oracle import ROOT, among, jax, jnp, make, needs, read, run_python, tf, torch
-from test_reruns import compiled
 
 import tensorbridge as bridge
 from tensorbridge.testing import assert_close, assert_equal

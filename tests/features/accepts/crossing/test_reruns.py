@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from derivatives import ops
+from derivatives import compiled, ops
 from oracle import address, among, jax, jnp, make, needs, read, tf, torch
 
 import tensorbridge as bridge
@@ -17,10 +17,6 @@ X = np.random.default_rng(0).uniform(1, 2, (8, 4)).astype("f4")
 CALLERS = pytest.mark.parametrize("caller", among("jax", "tensorflow"))
 
 pytestmark = [needs("torch"), pytest.mark.filterwarnings("ignore::tensorbridge.HostSyncWarning")]
-
-
-def compiled(caller, function):
-    return jax.jit(function) if caller == "jax" else tf.function(function, autograph=False)
 
 
 def with_gradient(caller, f):

@@ -1,0 +1,102 @@
+"""One batch of `prefetch`: converted on its thread, and claimed on the loop's."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .._core._devices import Device
+from .._core._dlpack import PER_THREAD_STREAM
+from .._core._imports import load
+from .._core._protocol import Backend
+from .._runtime import _executor
+from .._runtime._cache import Request, request_at
+from .._sources._sparse import kit_of
+from ..backends import _registry
+from .trees._tree import FlatTree
+
+
+def _device_of(x: Any, backend: Backend) -> Device | None:
+    """None for a leaf that was kept."""
+    kit = kit_of(x)
+    x = kit.values_of(x) if kit is not None and kit is backend._sparse() else x
+    return backend.device_of(x) if backend.owns(x) else None
+
+
+def _claim(x: Any, backend: Backend, device: Device) -> Any:
+    kit = kit_of(x)
+    if kit is None:
+        return backend._claim(x, device)
+    parts = kit.split(x)
+    values, *indices = (backend._claim(each, device) for each in (parts.values, *parts.indices))
+    return kit.assemble(parts._replace(values=values, indices=tuple(indices)), x)
+
+
+class ConvertedBatch(NamedTuple):
+    """Converted, but perhaps still arriving on the background thread's streams."""
+
+    flat: FlatTree
+    backend: Backend
+    arriving: dict[Device, tuple[int, Any, list[int]]]  # the stream, an event on it, and the leaves' positions
+
+    def claim(self) -> Any:
+        leaves, claimed = self.flat.leaves, {}
+        for device, (stream, event, positions) in self.arriving.items():
+            ours = self.backend.consumer_stream(device)
+            if ours != stream or stream == PER_THREAD_STREAM:
+                event.hold_back(ours)
+                for x in {id(leaves[n]): leaves[n] for n in positions}.values():
+                    claimed[id(x)] = _claim(x, self.backend, device)
+        return self.flat.rebuild([claimed.get(id(x), x) for x in leaves] if claimed else leaves)
+
+
+class BatchConverter:
+    """Made on the caller's thread, whose current device and settings it keeps."""
+
+    def __init__(self, request: Request, given: dict[str, Any]) -> None:
+        self._backend, device = request.backend, request.device
+        can = self._backend.capabilities()
+        self._names_stream = can.names_stream
+        gpu = None
+        if request.leaves_host:
+            resolved = self._backend.resolve_device(device)
+            gpu = resolved if can.names_stream and resolved.kind == "cuda" else None
+            device = resolved if device is not None else None
+        backends = dict.fromkeys([*_registry.imported(), self._backend])
+        self.settings = [each._for_background(gpu if each is self._backend else None) for each in backends]
+        if gpu is not None:
+            self.settings.append(load(".._cuda._driver", __package__).apart_from_captures())
+        self._sharing = request_at((self._backend, device), given).variant(in_tree=True)
+        self._copying = self._sharing
+        if not (request.options.donate or request.options.copy):
+            self._copying = self._sharing.variant(copy=True)
+
+    def convert(self, tree: Any) -> ConvertedBatch:
+        flat = FlatTree(tree)
+        groups: dict[bool, list[int]] = {}
+        for n, leaf in enumerate(flat.leaves):
+            if self._sharing.converts(leaf):
+                owner = _registry.find(leaf)
+                groups.setdefault(owner is not None and owner.capabilities().access == "immutable", []).append(n)
+        for never_changes, positions in groups.items():
+            results = _executor.convert_many(
+                [flat.leaves[n] for n in positions],
+                self._sharing if never_changes else self._copying,
+                lambda error, index: flat.locate(error, positions[index], "batch"),  # noqa: B023
+                "prefetch",
+            )
+            for n, result in zip(positions, results, strict=True):
+                flat.leaves[n] = result
+        converted = [n for positions in groups.values() for n in positions] if self._names_stream else []
+        return ConvertedBatch(flat, self._backend, self._mark(flat.leaves, converted))
+
+    def _mark(self, leaves: list[Any], positions: list[int]) -> dict[Device, tuple[int, Any, list[int]]]:
+        by_device: dict[Device, list[int]] = {}
+        for n in positions:
+            device = _device_of(leaves[n], self._backend)
+            if device is not None and device.kind == "cuda":
+                by_device.setdefault(device, []).append(n)
+        marks = {}
+        for device, members in by_device.items():
+            driver, stream = load(".._cuda._driver", __package__), self._backend.consumer_stream(device) or 0
+            marks[device] = stream, driver.Event(device.number, stream), members
+        return marks
