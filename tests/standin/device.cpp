@@ -35,6 +35,8 @@ int device_attribute(int attribute) {
 const char *status_text(int status) {
     switch (status) {
         case OUT_OF_MEMORY: return "out of memory";
+        case NOT_INITIALIZED: return "initialization error";
+        case DEVICE_ASSERT: return "device-side assert triggered";
         case NO_CONTEXT: return "this thread has no context";
         case INVALID_HANDLE: return "invalid resource handle";
         case NOT_SUPPORTED: return "not supported by the stand-in";

@@ -47,19 +47,18 @@ Status launch(Graph *graph, Stream *stream) {
 }  // namespace
 
 // The arguments after the parameters are an expression that gives the status.
-#define ENTRY(name, parameters, ...)    \
-    CUresult name parameters {          \
-        Lock lock = enter(#name);       \
-        return (CUresult)(__VA_ARGS__); \
-    }
+#define ENTRY(name, parameters, ...) \
+    CUresult name parameters { return (CUresult)guarded(#name, [&](Lock &lock) -> int { return __VA_ARGS__; }); }
 #define IN_CONTEXT(name, parameters, ...) ENTRY(name, parameters, contexts.empty() ? NO_CONTEXT : (__VA_ARGS__))
 
 extern "C" {
 
+// These need no device, and so outlast its faults.
+CUresult cuDriverGetVersion(int *version) { return (CUresult)give(version, CUDA_VERSION); }
+CUresult cuGetErrorString(CUresult status, const char **text) { return (CUresult)give(text, status_text(status)); }
+CUresult cuGetErrorName(CUresult status, const char **text) { return (CUresult)give(text, status_text(status)); }
+
 ENTRY(cuInit, (unsigned), OK)
-ENTRY(cuDriverGetVersion, (int *version), give(version, CUDA_VERSION))
-ENTRY(cuGetErrorString, (CUresult status, const char **text), give(text, status_text(status)))
-ENTRY(cuGetErrorName, (CUresult status, const char **text), give(text, status_text(status)))
 ENTRY(cuGetProcAddress, (const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *missing),
       give(missing, !(*function = find_entry_point(name))))
 

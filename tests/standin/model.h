@@ -2,6 +2,7 @@
 //
 // Queued work runs as late as CUDA allows: when something that depends on it is waited for. New memory is poisoned,
 // and the host cannot read a device address. So a missing wait gives wrong data every time, and not now and then.
+// As in CUDA, a fault on the device fails every later call, and so does a fork after the first call.
 #pragma once
 
 #include <cstdint>
@@ -19,11 +20,13 @@ enum Status {
     OK = 0,
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
     INVALID_DEVICE = 101,
     NO_CONTEXT = 201,
     INVALID_HANDLE = 400,
     ILLEGAL_STATE = 401,
     NOT_READY = 600,
+    DEVICE_ASSERT = 710,
     NOT_SUPPORTED = 801,
     FORBIDDEN_IN_CAPTURE = 900,
     CAPTURE_INVALIDATED = 901,
@@ -85,6 +88,19 @@ struct Block {
 
 // One lock guards everything. An entry point holds it, and lets go only while work runs or it waits.
 Lock enter(const char *name);
+
+// faults.cpp
+Status lasting_error();
+Status refusal_of(const char *name);
+
+// Runs an entry point. A fault may come to light while it waits.
+template <class Body> int guarded(const char *name, Body body) {
+    if (lasting_error()) return lasting_error();  // before the lock, which a fork may have left held
+    Lock lock = enter(name);
+    int status = refusal_of(name);
+    if (!status) status = body(lock);
+    return lasting_error() ? lasting_error() : status;
+}
 
 // streams.cpp
 extern thread_local std::vector<int> contexts;  // a stack, with one primary context for each device

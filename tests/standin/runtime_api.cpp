@@ -14,9 +14,8 @@ namespace {
 thread_local int last_error;
 
 template <class Body> cudaError_t runtime_call(const char *name, Body body) {
-    Lock lock = enter(name);
     if (contexts.empty()) contexts.push_back(0);
-    int status = body(lock);
+    int status = guarded(name, body);
     if (status != OK && status != NOT_READY) last_error = status;
     return (cudaError_t)status;
 }
@@ -77,8 +76,8 @@ const char *cudaGetErrorString(cudaError_t status) { return status_text(status);
 const char *cudaGetErrorName(cudaError_t) { return "cudaErrorStandIn"; }
 cudaError_t cudaGetLastError() { return (cudaError_t)std::exchange(last_error, OK); }
 cudaError_t cudaPeekAtLastError() { return (cudaError_t)last_error; }
-ENTRY(cudaDriverGetVersion, (int *version), give(version, CUDART_VERSION))
-ENTRY(cudaRuntimeGetVersion, (int *version), give(version, CUDART_VERSION))
+cudaError_t cudaDriverGetVersion(int *version) { return (cudaError_t)give(version, CUDART_VERSION); }
+cudaError_t cudaRuntimeGetVersion(int *version) { return (cudaError_t)give(version, CUDART_VERSION); }
 ENTRY(cudaGetDriverEntryPointByVersion,
       (const char *name, void **function, unsigned, unsigned long long, cudaDriverEntryPointQueryResult *missing),
       give(missing, !(*function = find_entry_point(name))))

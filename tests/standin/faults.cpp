@@ -1,0 +1,38 @@
+// Errors that last, and those that a test asks for.
+#include <pthread.h>
+
+#include <atomic>
+#include <string>
+
+#include "model.h"
+
+namespace standin {
+namespace {
+
+std::atomic<Status> lasting{OK};
+auto &refused = *new std::string;
+
+}  // namespace
+
+Status lasting_error() {
+    [[maybe_unused]] static int since_the_first_call = pthread_atfork(nullptr, nullptr, [] { lasting = NOT_INITIALIZED; });
+    return lasting;
+}
+
+Status refusal_of(const char *name) { return refused == name ? OUT_OF_MEMORY : OK; }
+
+extern "C" {
+
+// Queues what a kernel with a failing assert does. Nothing recovers from it, so it needs a process of its own.
+int standin_queue_fault(void *stream) {
+    return guarded(__func__, [=](Lock &) { return enqueue(stream_at(stream), [] { lasting = DEVICE_ASSERT; }); });
+}
+
+// The entry point of this name fails, until another is named.
+void standin_refuse(const char *name) {
+    Lock lock = enter(__func__);
+    refused = name;
+}
+}
+
+}  // namespace standin
