@@ -37,8 +37,8 @@ def array(backend: str, dtype: str = "float32", **facts: Any) -> ArrayInfo:
 
 def plan(info: ArrayInfo, target: str, **options: Any) -> Plan:
     goal = _registry.get(target).capabilities()
-    origin = _facts.origin_of(info, _registry.get(info.backend))
-    facts = _facts.Facts(origin, info.dtype, _facts.layout_class(info, goal.alignment))
+    state = _facts.state_of(info, _registry.get(info.backend))
+    facts = _facts.Facts(state, info.dtype, _facts.layout_class(info, goal.alignment))
     recipe = _rules.plan(facts, goal, info.device, Options(**options))
     _explanation.check(recipe, info, goal)
     return _explanation.describe_plan(recipe, info, target)

@@ -30,7 +30,7 @@ BACKENDS = {
 
 def recipe_for(info, target, to, options):
     source = types.SimpleNamespace(name=info.backend, capabilities=lambda: BACKENDS[info.backend])
-    facts = _facts.Facts(_facts.origin_of(info, source), info.dtype, _facts.layout_class(info, target.alignment))
+    facts = _facts.Facts(_facts.state_of(info, source), info.dtype, _facts.layout_class(info, target.alignment))
     return _rules.plan(facts, target, to, Options(**options))
 
 

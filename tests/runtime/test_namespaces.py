@@ -59,10 +59,10 @@ def test_an_example_without_a_device(xp):
 
 def test_its_own_dtypes(xp):
     backend = _namespace.backend_for(xp)
-    assert backend._literal_dtypes() == {"int64": "int32", "float64": "float32"}
-    assert backend._own_dtype(np.dtype("float64")) is xp.float64
+    assert backend._constructor_hooks().literal_dtypes() == {"int64": "int32", "float64": "float32"}
+    assert backend._constructor_hooks().own_dtype(np.dtype("float64")) is xp.float64
     with pytest.raises(bridge.UnsupportedDtypeError, match="float32"):
-        backend._own_dtype(np.dtype("complex64"))
+        backend._constructor_hooks().own_dtype(np.dtype("complex64"))
 
 
 @needs("array_api_strict")
@@ -70,4 +70,7 @@ def test_the_standards_own_dtypes():
     import array_api_strict as xp
 
     backend = _namespace.backend_for(xp)
-    assert backend._literal_dtypes() == {} and backend._own_dtype(np.dtype("int16")) == xp.int16
+    assert (
+        backend._constructor_hooks().literal_dtypes() == {}
+        and backend._constructor_hooks().own_dtype(np.dtype("int16")) == xp.int16
+    )

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._native import accelerator
+from .._native._records import Kernel
 from . import _dtypes, _layout
 from ._dtypes import DType, NDArray
 from ._errors import LossyConversionError, UnsupportedDtypeError
 
-# (bytes to reverse at a time or 0, index of the cast or -1, casts per element)
-Kernel = tuple[int, int, int]
 _CHECK_BLOCK = 1 << 16
 _HALVES = {"complex64": "float32", "complex128": "float64"}
 
@@ -25,17 +24,17 @@ def kernel_for(source: DType, target: DType, checked: bool) -> Kernel | None:
     if accelerator is None or not set(names) <= set(_dtypes.NUMERIC):
         return None
     if names == ["bool", "bool"]:  # any byte but 0 is true to NumPy, and a number to some frameworks
-        return (0, accelerator.find_cast("uint8", "bool", False), 1)
+        return Kernel(cast=accelerator.find_cast("uint8", "bool", False))
     if source == target:
-        return (0, -1, 1)
+        return Kernel()
     lanes = 2 if set(names) <= set(_HALVES) else 1
     swap = 0 if source.isnative else source.itemsize // lanes
     if not target.isnative:
         return None
     if names[0] == names[1]:
-        return (swap, -1, 1)
+        return Kernel(swap=swap)
     cast = accelerator.find_cast(*([_HALVES[name] for name in names] if lanes == 2 else names), checked)
-    return None if cast < 0 else (swap, cast, lanes)
+    return None if cast < 0 else Kernel(swap=swap, cast=cast, lanes=lanes)
 
 
 def copy_into(out: NDArray, values: NDArray, narrowing_remedy: str | None = None) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from ._errors import DeviceError
 
 KINDS = ("cpu", "cuda", "mps", "xpu", "tpu")
 HOST_MEMORIES = ("pinned_host", "unpinned_host")  # JAX's memory kinds. Each is a place of its own, as a device is
@@ -47,6 +50,11 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu")
+
+
+def no_such_device(backend: str, device: Device, available: Sequence[str]) -> DeviceError:
+    remedy = f"Pass device= with one of: {', '.join(available)}" if available else "Use another target"
+    return DeviceError(f"{backend} cannot use device {str(device)!r} on this machine. {remedy}.")
 
 
 def from_text(text: str) -> Device | None:

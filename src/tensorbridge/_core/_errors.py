@@ -46,6 +46,10 @@ class HostSyncError(BridgeError, RuntimeError):
     """A call would make the host wait, under ``sync="raise"``."""
 
 
+class UnfinishedError(HostSyncError):
+    """The default `Backend.transform` was given unfinished work. The executor applies the policy, and waits."""
+
+
 class InvalidArgumentError(BridgeError, ValueError, TypeError):
     """An unknown target or option, arguments that do not go together, or a file that cannot be read or written."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _layout
 from ._devices import CPU, Device
 from ._dtypes import DType
-from ._protocol import Access, ArrayInfo, Backend
+from ._protocol import Access, ArrayInfo, Backend, Capabilities
 
 # The flags of a layout class, in the order of _native/view.c.
 EMPTY = 1
@@ -24,21 +24,14 @@ OFF_BOUNDARY = 256  # nor of the target's alignment
 ROW, ROWS = ROW_MAJOR | DENSE | COLUMN_MAJOR, ROW_MAJOR | DENSE | SEVERAL_AXES  # the two classes of C order
 
 
-class Carrier(NamedTuple):
-    """What the framework that holds a device array can do with it: the part of its Capabilities that counts."""
-
-    dtypes: frozenset[str] | None = None
-    copied_dtypes: frozenset[str] = frozenset()
-    layout: str = "any"
-    dlpack_devices: frozenset[str] = frozenset()
-    orders_streams: bool = False
-    downloads_in_place: bool = False
-    names_stream: bool = False
+# What the framework that holds a device array can do with it. Its narrowing does not count, and cannot be hashed.
+_NO_NARROWING: Any = ()
+_ANY_CARRIER = Capabilities("", dtypes=None, layout="any", narrowing=_NO_NARROWING)
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
-    """Whose an array is, where, and in what state. It is hashed by identity, so equal ones are shared."""
+class SourceState:
+    """The source's framework, device, access and readiness. It is hashed by identity, so equal ones are shared."""
 
     name: str
     reader: str  # the backend that reads it, which for pandas and the like is NumPy
@@ -51,12 +44,19 @@ class Origin:
     refused: bool = False
     traced: bool = False
     managed: bool = False
-    carrier: Carrier = Carrier()  # noqa: RUF009
+    carrier: Capabilities = _ANY_CARRIER
     loss: str | None = None  # the warning, if it has a meaning that its values alone do not
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether its values can be read with no wait."""
+        return bool(self.ready) and self.device.is_host and not self.refused
 
 
 class Facts(NamedTuple):
-    origin: Origin
+    """The source's state, its dtype, and its layout class: the flags above that hold for it."""
+
+    state: SourceState
     dtype: DType
     layout: int
 
@@ -64,26 +64,32 @@ class Facts(NamedTuple):
         return bool(self.layout & (ROW_MAJOR if order == "C" else COLUMN_MAJOR if order == "F" else DENSE))
 
 
-shared_origin = functools.lru_cache(maxsize=1024)(Origin)
+shared_state = functools.lru_cache(maxsize=1024)(SourceState)
 
 
-def carrier_of(backend: Backend) -> Carrier:
+def carrier_of(backend: Backend) -> Capabilities:
     can = backend.capabilities()
-    dtypes = None if can.dtypes is None else frozenset(can.dtypes)
-    sets = (dtypes, frozenset(can.copied_dtypes), can.layout, frozenset(can.dlpack_devices))
-    return Carrier(*sets, can.orders_streams, can.downloads_in_place, can.names_stream)
+    sets: Any = {name: frozenset(x) for name, x in can._asdict().items() if isinstance(x, set | list)}
+    return can._replace(narrowing=_NO_NARROWING, **sets)
 
 
-def origin_of(info: ArrayInfo, backend: Backend, loss: str | None = None) -> Origin:
-    name, _, _, _, address, device, access, ready, obstacle, refusal, traced, fresh, managed = info
-    state = (address is not None, refusal is not None, traced, managed)
-    fields = (name, backend.name, access, obstacle, fresh, device, ready, *state)
-    if loss or not device.is_host:
-        fields = (*fields, Carrier() if device.is_host else carrier_of(backend), loss)  # type: ignore[assignment]
+def state_of(info: ArrayInfo, backend: Backend, loss: str | None = None) -> SourceState:
+    fields: dict[str, Any] = {
+        "obstacle": info.obstacle,
+        "fresh": info.fresh,
+        "device": info.device,
+        "ready": info.ready,
+        "located": info.address is not None,
+        "refused": info.refusal is not None,
+        "traced": info.traced,
+        "loss": loss,
+    }
+    if not info.device.is_host:
+        fields.update(managed=info.managed, carrier=carrier_of(backend))
     try:
-        return shared_origin(*fields)
+        return shared_state(info.backend, backend.name, info.access, **fields)
     except TypeError:  # a plug-in may keep anything in a device's detail
-        return Origin(*fields)
+        return SourceState(info.backend, backend.name, info.access, **fields)
 
 
 def layout_class(info: ArrayInfo, alignment: int) -> int:

@@ -1,4 +1,4 @@
-"""Records through which a backend serves the accelerator, `watch` and trees."""
+"""Records through which a backend serves the readers, `watch` and trees."""
 
 from __future__ import annotations
 
@@ -7,45 +7,32 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, Literal, NamedTuple
 
 from .._native import accelerator
-from ._dtypes import NDArray
+from .._native._records import Exchange
 
-# What a fast reader gives: an array's access, and a NumPy view or memoryview of it (with an Exchange, a tensor;
-# for CUDA memory, a capsule).
-Glance = tuple[str, Any]
+
+class FastRead(NamedTuple):
+    """What a fast reader found. A plug-in gives a plain pair."""
+
+    access: str  # as in ArrayInfo; or "built", for memory that was made for this call
+    memory: Any  # a NumPy view or a memoryview; with an Exchange, a tensor; for CUDA memory, a capsule
+
+
+FastReader = Callable[[Any], FastRead | None]
 Allocator = Callable[[tuple[int, ...], tuple[int, ...] | None], tuple[Any, int]]
 
 
-def checked(
-    reader: Callable[[Any], Glance | None], checks: Iterable[tuple[Any, Set[Any]]], access: str, memory: Any = None
-) -> Callable[[Any], Glance | None]:
+def checked(reader: FastReader, checks: Iterable[tuple[Any, Set[Any]]], access: str, memory: Any = None) -> FastReader:
     """`reader`, sped up: where each question has an allowed answer, C gives ``(access, memory(x))`` for it."""
     return functools.partial(accelerator.read_checked, reader, tuple(checks), access, memory) if accelerator else reader
 
 
-class Exchange(NamedTuple):
-    """Reading through DLPack's C exchange API, which gives a layout but keeps nothing alive.
+class TypeTraits(NamedTuple):
+    """How a framework's arrays of one type are read. The first three apply when that framework is the target too."""
 
-    The fields are in the order of _native/accelerator.h, and all but the first are functions.
-    """
-
-    api: object
-    storage: Any  # of the tensor: holding it keeps the memory, unless it is resized
-    start: Any  # of the storage, as are the next two
-    nbytes: Any
-    resizable: Any
-    is_negated: Any  # of the tensor: flags that the layout does not show
-    is_conjugated: Any
-    lock: Any  # ends resizing, and refuses those flags; for NumPy's own dtypes
-    lock_detached: Any  # the same for a tensor that needs a gradient; for those flags it gives other memory
-    lock_extended: Any
-
-
-class Adopter(NamedTuple):
-    """The quickest way from a view to the target's array. The accelerator takes the last that is given."""
-
-    from_view: Callable[[NDArray], Any] | None  # None: the view is the result
-    from_capsule: Callable[[object], Any] | None = None
-    exchange_api: object = None
+    is_intact: Callable[[Any], bool] | bool = False  # it may go back unread to a caller who asks for nothing
+    is_ordinary: Callable[[Any], bool] | bool = False  # no tape or trace sets it apart, so the fast reader will do
+    moves_itself: bool = False  # only `transform` may take it to or from a device, as that keeps a subclass
+    exchange: Exchange | None = None  # how C reads what the fast reader gives, if that is a tensor
 
 
 class Blocker(NamedTuple):

@@ -15,6 +15,8 @@ COMPRESSED = ("csr", "csc")
 
 
 class Parts(NamedTuple):
+    """The dense arrays of which a sparse one consists."""
+
     format: Format
     shape: tuple[int, ...]
     values: Any  # with further axes if the last axes of the array are dense
@@ -23,13 +25,19 @@ class Parts(NamedTuple):
     rebuilt: str | None = None  # why these are not the array's own parts
 
 
-class Kit(abc.ABC):
+class SparseAdapter(abc.ABC):
+    """One library's sparse types: how to take an array apart, and put one together."""
+
     name: str
     coo: Format
     compresses = True  # it has CSR and CSC
     pads = False  # an index past the end marks an unused entry
     needs_canonical_coo = False
     dtypes: frozenset[str] | None = None  # None: those of its dense arrays
+
+    def holds(self, x: Any) -> bool:
+        """Whether an array that its backend owns is sparse."""
+        return False
 
     @abc.abstractmethod
     def split(self, x: Any) -> Parts: ...

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._core import _copy, _layout, _memory
-from .._core._devices import Device
 from .._core._dtypes import DType, NDArray
 from .._core._errors import BridgeError, DeviceError
-from .._core._protocol import Backend
+from .._core._facts import Facts
+from .._core._protocol import ArrayInfo, Backend
+from .._core._view import View
 from . import _driver, _staging
 from ._chunks import Form, Shape, chunks_of
 
@@ -25,7 +26,7 @@ class _Wave:
     def __init__(self) -> None:
         self.pieces: list[tuple[NDArray, NDArray, str | None, object]] = []
         self.lanes: set[tuple[int, int, _staging.Block | None]] = set()  # a device, a stream, and a block it writes
-        self.events: list[_driver.Event] = []
+        self.events: list[_driver.CudaEvent] = []
         self.nbytes = 0
 
 
@@ -87,7 +88,7 @@ class Downloads:
             self._open = _Wave()
             self._sealed.append(wave)
             for number, stream in {lane[:2] for lane in wave.lanes}:
-                wave.events.append(_driver.Event(number, stream, sleeps=self._sleeps))
+                wave.events.append(_driver.CudaEvent(number, stream, sleeps=self._sleeps))
             for _, _, block in wave.lanes:
                 if block is not None:
                     block.events.update({event: event for event in wave.events})
@@ -113,15 +114,34 @@ class Downloads:
             pass
 
 
-class Download:
-    """For device memory that is dense in some order of its axes. `strides` may be None for C order."""
+class _ReadView(View):
+    """A View whose facts are already known."""
 
-    def __init__(self, source: Backend, device: Device, dtype: DType, form: Form, alignment: int) -> None:
-        self._device, self._number = device, device.number or 0
+    def __init__(
+        self, backend: Backend, facts: Facts, x: Any, owner: object, where: tuple[int, Shape, Shape | None]
+    ) -> None:
+        (address, shape, strides), state = where, facts.state
+        self.backend, self.array, self.held, self.state, self._facts, self._owner = backend, x, x, state, facts, owner
+        self.info = ArrayInfo(state.name, shape, facts.dtype, strides, address, state.device, state.access, state.ready)
+
+    def facts(self, alignment: int) -> Facts:
+        return self._facts
+
+
+class Download:
+    """Brings device memory that is dense in some order of its axes to the host. `strides` may be None for C order."""
+
+    def __init__(self, source: Backend, facts: Facts, form: Form, alignment: int) -> None:
+        device, dtype = facts.state.device, facts.dtype
+        self._source, self._facts, self._device, self._number = source, facts, device, device.number or 0
         self._stream_on: Any = source.consumer_stream
         self._dtype, self._form, self._alignment = dtype, form, alignment
         self._is_ordinary = form.order == "C" and alignment == 1  # what np.empty gives will do
         self._is_plain = dtype == form.dtype and form.order == "C"
+
+    def open_view(self, x: Any, owner: object, where: tuple[int, Shape, Shape | None]) -> View:
+        """The View of an array whose address, shape and strides the accelerator has read."""
+        return _ReadView(self._source, self._facts, x, owner, where)
 
     def _allocate(self, shape: Shape, strides: Shape | None) -> NDArray:
         form = self._form

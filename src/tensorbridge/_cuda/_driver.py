@@ -182,7 +182,7 @@ def side_stream(number: int, purpose: str) -> int:
     return stream.value or 0
 
 
-class Event:
+class CudaEvent:
     """The point that a stream has reached."""
 
     handle = 0
@@ -222,4 +222,4 @@ def order(number: int, first: int, then: int) -> None:
     """Put the later work of stream `then` behind what `first` has queued. A graph cannot cross a capture's edge."""
     with On(number):
         if is_capturing(first) == is_capturing(then):
-            Event(number, first).hold_back(then)
+            CudaEvent(number, first).hold_back(then)

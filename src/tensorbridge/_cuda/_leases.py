@@ -68,12 +68,12 @@ class _Releaser:
 
     def _wait_out(self, consumer: Backend, number: int, stream: int | None) -> None:
         if stream is None:
-            consumer._drain(Device("cuda", number))
+            consumer._stream_hooks().drain(Device("cuda", number))
             return
         with _driver.On(number):
             while self.is_running:
                 # An event that falls into a capture must not be waited for.
-                event = None if _driver.is_capturing(stream) else _driver.Event(number, stream, sleeps=True)
+                event = None if _driver.is_capturing(stream) else _driver.CudaEvent(number, stream, sleeps=True)
                 if event is not None and not _driver.is_capturing(stream):
                     return event.wait()
                 time.sleep(_REST_SECONDS)
@@ -90,7 +90,7 @@ class Lease:
     def __init__(self, memory: object, consumer: Backend, device: Device) -> None:
         stream = consumer.consumer_stream(device) if consumer.capabilities().names_stream else None
         work = consumer, device.number or 0, stream and _driver.seen_from_any_thread(stream)
-        self._item = work, (memory, consumer._stream_owner(device))
+        self._item = work, (memory, consumer._stream_hooks().owner(device))
         if not _releaser.is_running:
             _releaser.start()
 

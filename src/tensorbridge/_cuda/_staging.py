@@ -23,7 +23,7 @@ class Block:
 
     def __init__(self, address: int) -> None:
         self.address = address
-        self.events: dict[object, _driver.Event] = {}
+        self.events: dict[object, _driver.CudaEvent] = {}
         self._lent: Callable[[], object] = lambda: None
 
     def lend(self) -> NDArray:
@@ -33,9 +33,9 @@ class Block:
         self.events = {}
         return span
 
-    def add_event(self, number: int, stream: int) -> _driver.Event:
+    def add_event(self, number: int, stream: int) -> _driver.CudaEvent:
         """One for each stream that uploads from this block, to be recorded again behind each copy."""
-        return self.events.setdefault((number, stream), _driver.Event(number, None))
+        return self.events.setdefault((number, stream), _driver.CudaEvent(number, None))
 
     def is_held(self) -> bool:
         return self._lent() is not None

@@ -87,7 +87,7 @@ class Upload:
             address, piece = address + nbytes, None
 
     def _send_unpinned(self, chunk: NDArray, address: int, stream: int) -> None:
-        staged, event = np.empty(chunk.shape, self._form.dtype), _driver.Event(self._number, None)
+        staged, event = np.empty(chunk.shape, self._form.dtype), _driver.CudaEvent(self._number, None)
         _copy.copy_into(staged, chunk, self._form.remedy)
         with _driver.apart_from_captures():
             _driver.copy_up(self._number, stream, address, _memory.address_of(staged), staged.nbytes, event.handle, 0)

@@ -10,25 +10,25 @@ from .._core._imports import load
 from .._core._protocol import Backend
 from .._runtime import _executor
 from .._runtime._cache import Request, request_at
-from .._sources._sparse import kit_of
+from .._sources._sparse import adapter_of
 from ..backends import _registry
 from .trees._tree import FlatTree
 
 
 def _device_of(x: Any, backend: Backend) -> Device | None:
     """None for a leaf that was kept."""
-    kit = kit_of(x)
-    x = kit.values_of(x) if kit is not None and kit is backend._sparse() else x
+    adapter = adapter_of(x)
+    x = adapter.values_of(x) if adapter is not None and adapter is backend._sparse_adapter() else x
     return backend.device_of(x) if backend.owns(x) else None
 
 
 def _claim(x: Any, backend: Backend, device: Device) -> Any:
-    kit = kit_of(x)
-    if kit is None:
-        return backend._claim(x, device)
-    parts = kit.split(x)
-    values, *indices = (backend._claim(each, device) for each in (parts.values, *parts.indices))
-    return kit.assemble(parts._replace(values=values, indices=tuple(indices)), x)
+    adapter = adapter_of(x)
+    if adapter is None:
+        return backend._background_hooks().claim(x, device)
+    parts = adapter.split(x)
+    values, *indices = (backend._background_hooks().claim(each, device) for each in (parts.values, *parts.indices))
+    return adapter.assemble(parts._replace(values=values, indices=tuple(indices)), x)
 
 
 class ConvertedBatch(NamedTuple):
@@ -62,7 +62,7 @@ class BatchConverter:
             gpu = resolved if can.names_stream and resolved.kind == "cuda" else None
             device = resolved if device is not None else None
         backends = dict.fromkeys([*_registry.imported(), self._backend])
-        self.settings = [each._for_background(gpu if each is self._backend else None) for each in backends]
+        self.settings = [each._background_hooks().settings(gpu if each is self._backend else None) for each in backends]
         if gpu is not None:
             self.settings.append(load(".._cuda._driver", __package__).apart_from_captures())
         self._sharing = request_at((self._backend, device), given).variant(in_tree=True)
@@ -78,12 +78,12 @@ class BatchConverter:
                 owner = _registry.find(leaf)
                 groups.setdefault(owner is not None and owner.capabilities().access == "immutable", []).append(n)
         for never_changes, positions in groups.items():
-            results = _executor.convert_many(
+            results = _executor.start(
                 [flat.leaves[n] for n in positions],
                 self._sharing if never_changes else self._copying,
                 lambda error, index: flat.locate(error, positions[index], "batch"),  # noqa: B023
                 "prefetch",
-            )
+            ).finish()
             for n, result in zip(positions, results, strict=True):
                 flat.leaves[n] = result
         converted = [n for positions in groups.values() for n in positions] if self._names_stream else []
@@ -98,5 +98,5 @@ class BatchConverter:
         marks = {}
         for device, members in by_device.items():
             driver, stream = load(".._cuda._driver", __package__), self._backend.consumer_stream(device) or 0
-            marks[device] = stream, driver.Event(device.number, stream), members
+            marks[device] = stream, driver.CudaEvent(device.number, stream), members
         return marks

@@ -67,9 +67,9 @@ def _is_on_host(x: Any) -> bool:
 
 
 def _describe_owned(x: Any, owner: Backend) -> Description:
-    if (kit := _sparse.kit_of(x)) is not None:
-        values = describe(kit.values_of(x))
-        return Description(owner.name, kit.shape_of(x), values.dtype, values.device, values.ready)
+    if (adapter := _sparse.adapter_of(x)) is not None:
+        values = describe(adapter.values_of(x))
+        return Description(owner.name, adapter.shape_of(x), values.dtype, values.device, values.ready)
     info = owner.describe(x)
     device = info.device if info.refusal is None else owner.device_of(x)
     dtype = None if info.dtype == np.dtype("V1") and info.refusal is not None else info.dtype
@@ -87,4 +87,4 @@ def dtype_for(dtype: Any, to: Any, /) -> Any:
     can = backend.capabilities() if device is None else backend._capabilities_on(device)
     if can.dtypes is not None and (_dtypes.name_of(wanted) not in can.dtypes or not wanted.isnative):
         raise _casts.cannot_hold(wanted, can, Options(dtype=wanted))
-    return backend._own_dtype(wanted)
+    return backend._constructor_hooks().own_dtype(wanted)

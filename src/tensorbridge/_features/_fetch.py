@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any, TypeVar
 
-from .._core._errors import BridgeError, check_choice, is_unholdable
+import numpy as np
+
+from .._core._errors import BridgeError, check_choice
 from .._core._options import Unsupported
 from .._core._protocol import Backend
-from .._runtime import _detached, _events, _executor
+from .._runtime import _events, _executor
+from .._runtime._cache import request_at
 from .._runtime._compilers import call_uncompiled
-from .._runtime._steps import Job
-from .._sources._sparse import kit_of
+from .._sources._sparse import adapter_of
 from ..backends import _registry
 from ._fetch_worker import Fetched, submit
 from .trees._tree import FlatTree
@@ -50,54 +52,37 @@ def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "ra
     """
     check_choice("scalars", scalars, (False, True))
     check_choice("unsupported", unsupported, ("raise", "keep"))
-    return call_uncompiled(_fetch, tree, scalars, unsupported == "keep")
+    return call_uncompiled(_fetch, tree, scalars, unsupported)
 
 
-def _fetch(tree: Any, scalars: bool, keeps: bool) -> Fetched:
-    flat, request, future = FlatTree(tree), _detached.request(), Fetched()
-    places: dict[int, list[int]] = {}
-    for n in flat.array_positions():
-        places.setdefault(id(flat.leaves[n]), []).append(n)
-
-    def put(value: Any, positions: list[int]) -> None:
-        for n in positions:
-            flat.leaves[n] = value.item() if scalars and value is not None and value.ndim == 0 else value
-
-    unfinished: list[Job] = []
-    awaited: list[list[int]] = []
-    for positions in places.values():
-        try:
-            job = _executor.prepare(flat.leaves[positions[0]], request)
-            is_here = job.view.origin.ready and job.view.origin.device.is_host
-            with _events.Quiet():
-                put(_executor.run(job) if is_here else None, positions)  # the source is let go either way
-        except BridgeError as error:
-            if keeps and is_unholdable(error):
-                continue
-            if kit_of(flat.leaves[positions[0]]) is not None:
-                error.args = (_SPARSE_REFUSAL,)
-            raise flat.locate(error, positions[0]) from error
-        except Exception as error:  # the computation had already failed
-            future.set_exception(error)
-            return future
-        if not is_here:
-            unfinished.append(job)
-            awaited.append(positions)
-    if not unfinished:
-        future.set_result(flat.rebuild(flat.leaves))
+def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched:
+    flat = FlatTree(tree)
+    request = request_at("numpy", {}).variant(copy=True, unsupported=unsupported, in_background=True)
+    try:
+        pending = _executor.start(flat.leaves, request, functools.partial(_locate, flat), "fetch")
+    except BridgeError:
+        raise
+    except Exception as error:  # the computation had already failed
+        future = Fetched()
+        future.set_exception(error)
         return future
 
+    def finish() -> Any:
+        values = pending.finish()
+        if scalars:
+            values = [x.item() if type(x) is np.ndarray and x.ndim == 0 else x for x in values]
+        return flat.rebuild(values)
+
+    if pending.nbytes is None:
+        future = Fetched()
+        future.set_result(finish())
+        return future
+    flat.leaves[:] = [None] * len(flat.leaves)  # the sources are no longer needed
     _events.note_asynchronous()
+    return submit(pending.nbytes, lambda: finish)
 
-    def start() -> Callable[[], Any]:
-        with _events.Quiet():
-            arrive = _detached.start(unfinished)
 
-        def finish() -> Any:
-            for value, positions in zip(arrive(), awaited, strict=True):
-                put(value, positions)
-            return flat.rebuild(flat.leaves)
-
-        return finish
-
-    return submit(sum(map(_detached.size_of, unfinished)), start)
+def _locate(flat: FlatTree, error: BridgeError, n: int) -> BridgeError:
+    if adapter_of(flat.leaves[n]) is not None:
+        error.args = (_SPARSE_REFUSAL,)
+    return flat.locate(error, n)

@@ -52,5 +52,7 @@ def shares_memory(a: Any, b: Any, /) -> bool:
     # Nothing finished can lie in host memory that a queued computation has yet to fill.
     if {info.ready for info in infos} == {True, False} and all(info.device.is_host for info in infos):
         return False
-    regions = [[view.info] if view.host is not None else view.backend._regions(view.held) for view in views]
+    regions = [
+        [view.info] if view.host is not None else view.backend._storage_hooks().regions(view.held) for view in views
+    ]
     return any(_overlap(x, y) for x in regions[0] for y in regions[1])

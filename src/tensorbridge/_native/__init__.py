@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from ._records import declarations
+
 _COMPILERS = {
     "darwin": "Apple's compiler (xcode-select --install)",
     "win32": "MinGW-w64's GCC, with gcc on PATH",
@@ -23,7 +25,10 @@ elif sys.maxsize < 2**32:
     absence, remedy = "this Python is 32-bit", "Use a 64-bit Python"
 else:
     try:
-        accelerator = importlib.import_module(f"{__name__}._accelerator")
+        _module = importlib.import_module(f"{__name__}._accelerator")
+        if getattr(_module, "declarations", None) != declarations():
+            raise ImportError("it was built from another version's source")
+        accelerator = _module
     except ImportError as error:
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == f"{__name__}._accelerator"
         absence = "it was not built for this Python" if is_missing else f"it failed to load ({error})"

@@ -1,9 +1,10 @@
-/* Shared by the files that touch Python. The enums name the fields of named tuples in the Python code. */
+/* Shared by the files that touch Python. */
 #ifndef TB_ACCELERATOR_H
 #define TB_ACCELERATOR_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stddef.h>
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_23_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL tb_numpy_api
@@ -16,23 +17,26 @@
 #include "interpreter.h"
 #include "kernel/copy.h"
 
-#define FIELD PyTuple_GET_ITEM
-#define NUMBER(tuple, index) PyLong_AsLong(FIELD(tuple, index))
+#define NUMBER PyLong_AsLong
 #define VIEW_AXES 8 /* arrays with more are run by Python */
 
-/* _core/_view.py and _core/_hooks.py */
-enum { READER_FAST, READER_ORIGINS, READER_EXCHANGE, READER_AS_IS, READER_IS_ARRAY };
-enum { EXCHANGE_API, EXCHANGE_STORAGE, EXCHANGE_START, EXCHANGE_NBYTES, EXCHANGE_RESIZABLE, EXCHANGE_IS_NEGATED,
-       EXCHANGE_IS_CONJUGATED, EXCHANGE_LOCK, EXCHANGE_LOCK_DETACHED, EXCHANGE_LOCK_EXTENDED };
-/* _runtime/_cache.py and _runtime/_program.py */
-enum { REQUEST_STEADY_GOAL, REQUEST_CAPABILITIES, REQUEST_LEAVES_HOST, REQUEST_ALIGNMENT, REQUEST_ASK_GPU, REQUEST_OP,
-       REQUEST_KEPT };
-enum { GOAL_ALIGNMENT, GOAL_CAPABILITIES };
-enum { PROGRAM_ACTION, PROGRAM_PROTECTS, PROGRAM_COPIES, PROGRAM_TIES, PROGRAM_DTYPE, PROGRAM_TYPE_CODE, PROGRAM_ORDER,
-       PROGRAM_ALIGNMENT, PROGRAM_KERNEL, PROGRAM_FROM_VIEW, PROGRAM_FROM_CAPSULE, PROGRAM_EXCHANGE_API,
-       PROGRAM_LOSS, PROGRAM_HAND_OVER, PROGRAM_SEND, PROGRAM_RECEIVE, PROGRAM_REPORT_WAIT,
-       PROGRAM_SEND_BYTES };
-enum { ACTION_IN_PYTHON, ACTION_KEEP, ACTION_VIEW, ACTION_COPY, ACTION_HAND_OVER, ACTION_SEND, ACTION_RECEIVE };
+/* The named tuples and enums of _records.py, which explains them. Their spelling is compared with that at import. */
+#define RECORD(name, ...) \
+    typedef struct { char header[offsetof(PyTupleObject, ob_item)]; PyObject __VA_ARGS__; } name; \
+    __attribute__((unused)) static const char name##_spelling[] = #__VA_ARGS__
+#define CHOICE(name, ...) \
+    typedef enum { __VA_ARGS__ } name; \
+    __attribute__((unused)) static const char name##_spelling[] = #__VA_ARGS__
+
+CHOICE(Leaf, LEAF_KEPT, LEAF_ARRAY, LEAF_NUMBER, LEAF_UNKNOWN);
+CHOICE(Action, ACTION_KEEP, ACTION_VIEW, ACTION_COPY, ACTION_TRANSFORM, ACTION_HAND_OVER, ACTION_SEND, ACTION_RECEIVE);
+RECORD(Exchange, *api, *storage, *start, *nbytes, *resizable, *is_negated, *is_conjugated, *lock, *lock_detached,
+       *lock_extended);
+RECORD(NativeReader, *as_is, *fast, *exchange, *leaf, *alignment, *context);
+RECORD(Kernel, *swap, *cast, *lanes);
+RECORD(Output, *dtype, *type_code, *order, *alignment, *kernel, *read_only);
+RECORD(Adopter, *from_view, *from_capsule, *exchange_api, *is_tracing);
+RECORD(NativeRecipe, *action, *copies, *ties, *loss, *output, *adopter, *step, *send_bytes, *open_view);
 
 typedef struct {
     char *data;
@@ -46,60 +50,58 @@ typedef struct {
     PyObject *owner;      /* keeps the memory alive */
 } view;
 
-/* view.c. A false or NULL result may leave an exception set. `exchange` is None for NumPy's memory and buffers. */
+/* view.c. A false or NULL result may leave an exception set. `exchange` is NULL for NumPy's memory and buffers. */
 extern PyObject *writable_access, *built_access;
 bool init_views(void);
 bool learn_dtype(int code, int bits, PyArray_Descr *descr);
 PyObject *call_on(PyObject *function, PyObject *x);
 int ask(PyObject *question, PyObject *x); /* 1, 0, or -1 for an exception */
-const dl_exchange *exchange_table(PyObject *capsule);
 bool may_write(PyArrayObject *array);
 void view_of_array(PyArrayObject *array, view *v);
-bool read_view(PyObject *exchange, PyObject *memory, view *v);
-bool memory_is_values(PyObject *exchange, PyObject *memory, const view *v);
-bool lock_view(PyObject *exchange, PyObject *glance, view *v);
+bool read_view(const Exchange *exchange, PyObject *memory, view *v);
+bool memory_is_values(const Exchange *exchange, PyObject *memory, const view *v);
+bool lock_view(const Exchange *exchange, PyObject *access, PyObject *memory, view *v);
 bool is_contiguous(const view *v, bool fortran);
 void memory_order(const view *v, int *axes);
 long layout_class(const view *v, long alignment);
 
 /* adopt.c */
-PyObject *adopt_view(PyObject *program, view *v);
+PyObject *adopt_view(const NativeRecipe *recipe, view *v);
 PyObject *wrap_view(const view *v);
 PyObject *import_by_exchange(const dl_exchange *table, const view *v, int type_code);
 PyObject *make_capsule(const view *v, int type_code);
-bool copy_view(PyObject *program, const view *from, view *to);
-bool run_kernel(tb_job *job, PyObject *kernel);
+bool copy_view(const Output *output, const view *from, view *to);
+bool run_kernel(tb_job *job, const Kernel *kernel);
 
 /* runner.c */
 typedef struct {
-    PyObject *requests, *request_at, *identify, *run_one, *run_some, *receive_together;
-    PyObject *refuse_lossy, *warn_lossy, *observers, *atoms;
+    PyObject *request_at, *identify, *run_one, *start_some, *finished, *refuse_lossy, *warn_lossy, *observers;
 } engine;
 typedef enum { FAILED, AS_IS, IN_C, IN_PYTHON } outcome;
 typedef struct {
-    PyObject *x;                          /* borrowed */
-    PyObject *reader, *glance, *program; /* NULL until reached */
+    PyObject *x; /* borrowed */
+    NativeReader *reader;
+    const Exchange *exchange; /* the reader's, or NULL */
+    PyObject *fast_read;      /* NULL until reached, as is the recipe */
+    PyObject *access, *memory; /* the items of `fast_read` */
+    NativeRecipe *recipe;
     view source;
 } job;
 
 extern engine python;
-bool forgive(void);
+bool clear_error_for_fallback(void);
 bool find_reader(job *j, PyObject *x, PyObject *request);
-outcome open_job(job *j, PyObject *request, PyObject **goal);
-PyObject *run_steps(job *j, PyObject *op);
+outcome open_job(job *j, PyObject *request, PyObject **context);
+PyObject *run_steps(job *j);
 bool has_failed_for_good(const job *j);
 void close_job(job *j);
 PyObject *run_request(PyObject *x, PyObject *request);
-bool takes_request(PyObject *const *args, Py_ssize_t count, Py_ssize_t expected);
 PyObject *convert(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *share_at_once(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *connect_engine(PyObject *module, PyObject *args);
 
 /* devices.c */
-bool find_device_program(job *j, PyObject *request);
-PyObject *run_device_steps(job *j, long action, PyObject *op);
-PyObject *describe_download(const job *j);
-PyObject *adopt_download(PyObject *program, PyObject *array);
+PyObject *run_device_step(const job *j, Action action);
+PyObject *open_download(const job *j);
 PyObject *with_owner(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* driver.c */
@@ -123,12 +125,11 @@ PyObject *read_checked(PyObject *module, PyObject *const *args, Py_ssize_t count
 PyObject *read_numbers(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* many.c */
-PyObject *convert_many(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *start(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* converter.c */
 extern PyTypeObject converter_type;
 bool frames_are_watched(void);
-PyObject *request_at(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* plain_tree.c */
 PyObject *flatten_plain(PyObject *module, PyObject *args);

@@ -65,7 +65,7 @@ static export *export_view(const view *v, int type_code, bool versioned) {
 }
 
 PyObject *import_by_exchange(const dl_exchange *table, const view *v, int type_code) {
-    export *exported = table ? export_view(v, type_code, true) : NULL;
+    export *exported = export_view(v, type_code, true);
     void *result = NULL;
     /* The importer owns the tensor from here, whether or not it succeeds. */
     return exported && table->import_managed(&exported->versioned, &result) == 0 ? result : NULL;
@@ -87,35 +87,41 @@ PyObject *wrap_view(const view *v) {
 }
 
 /* The "protect" step, and _steps._tidied. */
-static PyObject *as_array(PyObject *program, view *v) {
-    PyObject *dtype = FIELD(program, PROGRAM_DTYPE);
+static PyObject *as_array(const Output *output, view *v) {
+    PyObject *dtype = output->dtype;
     if (dtype != Py_None && dtype != (PyObject *)v->descr) v->descr = (PyArray_Descr *)dtype, v->owner_matches = false;
-    if (FIELD(program, PROGRAM_PROTECTS) == Py_True) {
+    if (output->read_only == Py_True) {
         v->writable = false;
         if (v->owner_matches && v->owner_is_ours) PyArray_CLEARFLAGS((PyArrayObject *)v->owner, NPY_ARRAY_WRITEABLE);
         v->owner_matches = v->owner_matches && !PyArray_ISWRITEABLE((PyArrayObject *)v->owner);
     }
-    if (NUMBER(program, PROGRAM_ALIGNMENT) > 1)
+    if (NUMBER(output->alignment) > 1)
         for (npy_intp d = v->ndim - 1, dense = v->itemsize; d >= 0; dense *= TB_MAX(v->shape[d], 1), d--)
             if (v->shape[d] == 1 && v->strides[d] != dense) v->strides[d] = dense, v->owner_matches = false;
     return v->owner_matches ? Py_NewRef(v->owner) : wrap_view(v);
 }
 
-PyObject *adopt_view(PyObject *program, view *v) {
-    PyObject *api = FIELD(program, PROGRAM_EXCHANGE_API), *from_capsule = FIELD(program, PROGRAM_FROM_CAPSULE);
-    int type_code = (int)NUMBER(program, PROGRAM_TYPE_CODE);
-    if (api != Py_None) return import_by_exchange(exchange_table(api), v, type_code);
-    PyObject *adopt = from_capsule != Py_None ? from_capsule : FIELD(program, PROGRAM_FROM_VIEW);
-    PyObject *value = from_capsule != Py_None ? make_capsule(v, type_code) : as_array(program, v);
+PyObject *adopt_view(const NativeRecipe *recipe, view *v) {
+    const Adopter *adopter = (Adopter *)recipe->adopter;
+    const Output *output = (Output *)recipe->output;
+    PyObject *answer = adopter->is_tracing == Py_None ? Py_NewRef(Py_False) : PyObject_CallNoArgs(adopter->is_tracing);
+    int is_tracing = answer ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
+    if (is_tracing < 0) return NULL;
+    if (adopter->exchange_api != Py_None && !is_tracing)
+        return import_by_exchange(PyLong_AsVoidPtr(adopter->exchange_api), v, NUMBER(output->type_code));
+    bool by_capsule = adopter->from_capsule != Py_None && !is_tracing;
+    PyObject *adopt = by_capsule ? adopter->from_capsule : adopter->from_view;
+    PyObject *value = by_capsule ? make_capsule(v, NUMBER(output->type_code)) : as_array(output, v);
     if (value && adopt != Py_None) Py_SETREF(value, PyObject_CallOneArg(adopt, value));
     return value;
 }
 
 /* Completes `job` from `kernel`, and runs it. job->threads is a request, or 0 to choose by size. */
-bool run_kernel(tb_job *job, PyObject *kernel) {
+bool run_kernel(tb_job *job, const Kernel *kernel) {
     intptr_t work = job->src_size + job->dst_size;
     for (int d = 0; d < job->ndim; d++) work *= job->shape[d];
-    job->swap = (int)NUMBER(kernel, 0), job->cast = (int)NUMBER(kernel, 1), job->lanes = (int)NUMBER(kernel, 2);
+    job->swap = NUMBER(kernel->swap), job->cast = NUMBER(kernel->cast), job->lanes = NUMBER(kernel->lanes);
     if (!job->threads) {
         int limit = work < 2 * BYTES_PER_THREAD ? 1 : tb_thread_limit();
         job->threads = (int)TB_MAX(1, TB_MIN(limit, work / BYTES_PER_THREAD));
@@ -128,16 +134,16 @@ bool run_kernel(tb_job *job, PyObject *kernel) {
     return done;
 }
 
-bool copy_view(PyObject *program, const view *from, view *to) {
-    long order = NUMBER(program, PROGRAM_ORDER), alignment = NUMBER(program, PROGRAM_ALIGNMENT);
-    PyObject *kernel = FIELD(program, PROGRAM_KERNEL);
-    bool unchanged = NUMBER(kernel, 0) == 0 && NUMBER(kernel, 1) < 0, empty = false;
+/* Whatever the result, `to->owner` is the caller's to release. */
+bool copy_view(const Output *output, const view *from, view *to) {
+    long order = PyUnicode_READ_CHAR(output->order, 0), alignment = NUMBER(output->alignment);
+    const Kernel *kernel = (Kernel *)output->kernel;
+    bool unchanged = NUMBER(kernel->swap) == 0 && NUMBER(kernel->cast) < 0, empty = false;
     int axes[VIEW_AXES];
     if (order == 'K') memory_order(from, axes);
     else for (int d = 0; d < from->ndim; d++) axes[d] = order == 'F' ? d : from->ndim - 1 - d;
 
-    PyObject *dtype = FIELD(program, PROGRAM_DTYPE);
-    to->descr = dtype == Py_None ? from->descr : (PyArray_Descr *)dtype;
+    to->descr = output->dtype == Py_None ? from->descr : (PyArray_Descr *)output->dtype;
     to->ndim = from->ndim, to->itemsize = PyDataType_ELSIZE(to->descr), to->writable = true;
     to->gpu = 0, to->owner = NULL;
     npy_intp bytes = to->itemsize, padded;

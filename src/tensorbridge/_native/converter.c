@@ -11,61 +11,22 @@ typedef struct {
     PyObject *dict, *weak_references;
 } converter;
 
-static PyObject *hashable(PyObject *value) {
-    if (!PyDict_CheckExact(value)) return Py_NewRef(value);
-    PyObject *items = PyDict_Items(value);
-    if (items) Py_SETREF(items, PyList_AsTuple(items));
-    return items;
-}
-
-/* The key of _cache.look_up_request. NULL, with no exception, for a dtype that equality cannot tell from others. */
-static PyObject *request_key(PyObject *to, PyObject *names, PyObject *const *values, Py_ssize_t count) {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyArray_Descr *dtype = (PyArray_Descr *)values[i];
-        if (PyArray_DescrCheck(values[i]) && (PyDataType_METADATA(dtype) || PyDataType_HASFIELDS(dtype))) return NULL;
-    }
-    if (!count) return Py_NewRef(to);
-    PyObject *key = PyTuple_New(2 + 2 * count);
-    if (key) PyTuple_SET_ITEM(key, 0, Py_NewRef(to)), PyTuple_SET_ITEM(key, 1, Py_NewRef(names));
-    for (Py_ssize_t i = 0; key && i < count; i++) {
-        PyTuple_SET_ITEM(key, 2 + i, hashable(values[i]));
-        PyTuple_SET_ITEM(key, 2 + count + i, Py_NewRef(Py_TYPE(values[i])));
-        if (!FIELD(key, 2 + i)) Py_CLEAR(key);
-    }
-    return key;
-}
-
-/* `indexed` says that the same objects are likely to come again. */
-static PyObject *find_request(PyObject *to, PyObject *names, PyObject *const *values, bool indexed) {
+/* `is_lasting` says that this very `to` is likely to come again. Options that can be hashed cannot change. */
+static PyObject *find_request(PyObject *to, PyObject *names, PyObject *const *values, bool is_lasting) {
     Py_ssize_t count = names ? PyTuple_GET_SIZE(names) : 0;
-    index_key parts = {{to, names}, -2};
-    for (Py_ssize_t i = 0; i < TB_MIN(count, INDEX_PARTS - 2); i++) parts.parts[2 + i] = values[i];
-    indexed = indexed && count <= INDEX_PARTS - 2;
-    for (Py_ssize_t i = 0; i < count; i++) indexed &= !PyDict_CheckExact(values[i]); /* which can change */
-    PyObject *request = indexed ? recall(&parts) : NULL;
+    index_key key = {{to, names}, -2};
+    for (Py_ssize_t i = 0; i < TB_MIN(count, INDEX_PARTS - 2); i++) key.parts[2 + i] = values[i];
+    bool is_indexed = is_lasting && count <= INDEX_PARTS - 2;
+    PyObject *request = is_indexed ? recall(&key) : NULL;
     if (request) return request;
-    PyObject *key = request_key(to, names, values, count);
-    request = key ? look_up(python.requests, key) : NULL;
-    Py_XDECREF(key);
-    if (request && indexed) remember(&parts, request);
-    if (request || !forgive()) return request;
     PyObject *given = PyDict_New();
-    for (Py_ssize_t i = 0; given && i < count; i++)
-        if (PyDict_SetItem(given, FIELD(names, i), values[i]) < 0) Py_CLEAR(given);
+    for (Py_ssize_t i = 0; given && i < count; i++) {
+        if (is_indexed && PyObject_Hash(values[i]) == -1) is_indexed = false, PyErr_Clear();
+        if (PyDict_SetItem(given, PyTuple_GET_ITEM(names, i), values[i]) < 0) Py_CLEAR(given);
+    }
     request = given ? PyObject_CallFunctionObjArgs(python.request_at, to, given, NULL) : NULL;
     Py_XDECREF(given);
-    return request;
-}
-
-PyObject *request_at(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyDict_Check(args[1])) return PyErr_Format(PyExc_TypeError, "request_at takes a target and a dict");
-    if (!PyDict_GET_SIZE(args[1])) return find_request(args[0], NULL, NULL, PyUnicode_CheckExact(args[0]));
-    PyObject *keys = PyDict_Keys(args[1]), *names = keys ? PyList_AsTuple(keys) : NULL;
-    PyObject *values = names ? PyDict_Values(args[1]) : NULL;
-    PyObject *request = values ? find_request(args[0], names, PySequence_Fast_ITEMS(values), false) : NULL;
-    Py_XDECREF(keys);
-    Py_XDECREF(names);
-    Py_XDECREF(values);
+    if (request && is_indexed) remember(&key, request);
     return request;
 }
 

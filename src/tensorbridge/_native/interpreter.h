@@ -16,13 +16,6 @@ typedef PyMutex guard;
 TB_INLINE void take_guard(guard *g) { PyMutex_Lock(g); }
 TB_INLINE void drop_guard(guard *g) { PyMutex_Unlock(g); }
 
-/* A new reference. NULL, with no exception, for a missing key. */
-TB_INLINE PyObject *look_up(PyObject *dict, PyObject *key) {
-    PyObject *value;
-    PyDict_GetItemRef(dict, key, &value);
-    return value;
-}
-
 /* An item of a list or a tuple, valid until `drop_item`. NULL if another thread has just shortened the list. */
 TB_INLINE PyObject *hold_item(PyObject *row, Py_ssize_t i) {
     PyObject *item = PyList_CheckExact(row) ? PyList_GetItemRef(row, i) : Py_NewRef(PyTuple_GET_ITEM(row, i));
@@ -41,7 +34,6 @@ TB_INLINE bool has_one_holder(PyObject *x) { return false; }
 typedef char guard;
 TB_INLINE void take_guard(guard *g) {}
 TB_INLINE void drop_guard(guard *g) {}
-TB_INLINE PyObject *look_up(PyObject *dict, PyObject *key) { return Py_XNewRef(PyDict_GetItemWithError(dict, key)); }
 TB_INLINE PyObject *hold_item(PyObject *row, Py_ssize_t i) { return PySequence_Fast_GET_ITEM(row, i); }
 TB_INLINE void drop_item(PyObject *item) {}
 TB_INLINE bool has_one_holder(PyObject *x) { return Py_REFCNT(x) == 1; }

@@ -1,4 +1,4 @@
-/* The leaves of a tree. All are read before any is converted, so that ties are found and a refusal comes first. */
+/* The executor's `start`. All leaves are read before any is converted, so that ties are found and a refusal comes first. */
 #include "accelerator.h"
 
 typedef struct {
@@ -17,7 +17,7 @@ static bool same_object(const job *a, const job *b) { return a->x == b->x; }
 
 static bool same_elements(const job *a, const job *b) {
     const view *v = &a->source, *w = &b->source;
-    bool same = a->program == b->program && a->reader == b->reader && v->data == w->data && v->ndim == w->ndim;
+    bool same = a->recipe == b->recipe && a->reader == b->reader && v->data == w->data && v->ndim == w->ndim;
     for (int d = 0; same && d < v->ndim; d++)
         same = v->shape[d] == w->shape[d] && (v->shape[d] == 1 || v->strides[d] == w->strides[d]);
     return same;
@@ -33,103 +33,90 @@ static Py_ssize_t find_twin(table *t, Py_ssize_t i, uint64_t hash, bool (*same)(
     return t->seen[at] - 1;
 }
 
-static outcome open_leaf(table *t, Py_ssize_t i, PyObject *request, PyObject **goal) {
-    leaf *l = &t->leaves[i];
-    job *j = &l->job;
-    PyObject *kind = (PyObject *)Py_TYPE(j->x);
-    int is_atom = PySet_Contains(python.atoms, kind);
-    if (is_atom < 0 || (is_atom && PySet_Contains(FIELD(request, REQUEST_KEPT), kind))) return forgive() ? AS_IS : FAILED;
-    /* Equal numbers are often one object, and must not become one array. */
-    if (!is_atom && (l->twin = find_twin(t, i, mix(0, (uintptr_t)j->x), same_object)) != i) return AS_IS;
-    bool is_array = find_reader(j, j->x, request) && FIELD(j->reader, READER_IS_ARRAY) == Py_True;
-    outcome how = is_array ? open_job(j, request, goal) : FAILED;
-    if (how == IN_C && !memory_is_values(FIELD(j->reader, READER_EXCHANGE), FIELD(j->glance, 1), &j->source)) how = FAILED;
-    if (how != IN_C) Py_CLEAR(j->program);
-    if (how == FAILED) return forgive() ? IN_PYTHON : FAILED; /* which adds the path to the error */
-    if (how == IN_C && FIELD(j->program, PROGRAM_TIES) == Py_True) {
-        uint64_t hash = mix(0, (uintptr_t)j->source.data);
-        for (int d = 0; d < j->source.ndim; d++)
-            if (j->source.shape[d] > 1) hash = mix(mix(hash, j->source.shape[d]), j->source.strides[d]);
-        if ((l->twin = find_twin(t, i, hash, same_elements)) != i) return AS_IS;
-    }
-    return how;
+static uint64_t hash_elements(const view *v) {
+    uint64_t hash = mix(0, (uintptr_t)v->data);
+    for (int d = 0; d < v->ndim; d++)
+        if (v->shape[d] > 1) hash = mix(mix(hash, v->shape[d]), v->strides[d]);
+    return hash;
 }
 
-/* Has Python convert, in place and together, the leaves from `first` to `end` that are marked as its own. */
-static bool run_in_python(const leaf *leaves, Py_ssize_t first, Py_ssize_t end, PyObject *results, PyObject *const *args) {
-    PyObject *chosen = PyList_New(0);
-    for (Py_ssize_t i = first; chosen && i < end; i++) {
+/* A leaf that Python has to finish takes its twins along, because its result is not there yet. */
+static outcome open_leaf(table *t, Py_ssize_t i, PyObject *x, PyObject *request, PyObject **context) {
+    leaf *l = &t->leaves[i];
+    job *j = &l->job;
+    l->twin = i;
+    Leaf kind = find_reader(j, x, request) ? NUMBER(j->reader->leaf) : LEAF_UNKNOWN;
+    if (kind == LEAF_KEPT) return AS_IS;
+    if (kind == LEAF_ARRAY && (l->twin = find_twin(t, i, mix(0, (uintptr_t)x), same_object)) != i)
+        return t->leaves[l->twin].how == IN_PYTHON ? IN_PYTHON : AS_IS;
+    outcome how = kind == LEAF_UNKNOWN ? FAILED : open_job(j, request, context);
+    if (how == IN_C && !memory_is_values(j->exchange, j->memory, &j->source)) how = FAILED;
+    if (how != IN_C) Py_CLEAR(j->recipe);
+    if (how == FAILED) return clear_error_for_fallback() ? IN_PYTHON : FAILED; /* which adds the path to the error */
+    if (how != IN_C) return how;
+    if (NUMBER(j->recipe->action) == ACTION_RECEIVE) return IN_PYTHON; /* all downloads share one wait */
+    if (j->recipe->ties == Py_True) l->twin = find_twin(t, i, hash_elements(&j->source), same_elements);
+    return l->twin == i ? IN_C : AS_IS;
+}
+
+/* Has Python start those leaves from `first` to `end` that are its own, and tells it what was read of each. */
+static PyObject *start_in_python(const leaf *leaves, Py_ssize_t first, Py_ssize_t end, PyObject *results,
+                                 PyObject *const *args) {
+    PyObject *reads = PyDict_New();
+    for (Py_ssize_t i = first; reads && i < end; i++) {
         const job *j = &leaves[i].job;
         if (leaves[i].how != IN_PYTHON) continue;
-        PyObject *item = j->glance ? Py_BuildValue("n(OO)", i, j->reader, j->glance) : Py_BuildValue("nO", i, Py_None);
-        if (!item || PyList_Append(chosen, item) < 0) Py_CLEAR(chosen);
-        Py_XDECREF(item);
+        PyObject *position = PyLong_FromSsize_t(i);
+        PyObject *read = j->recipe && j->recipe->open_view != Py_None ? open_download(j)
+                         : Py_NewRef(j->fast_read ? j->fast_read : Py_Ellipsis);
+        if (!position || !read || PyDict_SetItem(reads, position, read) < 0) Py_CLEAR(reads);
+        Py_XDECREF(position);
+        Py_XDECREF(read);
     }
-    PyObject *done = chosen ? PyObject_CallFunctionObjArgs(python.run_some, results, args[1], chosen, args[2],
-            args[3], NULL) : NULL;
-    Py_XDECREF(chosen);
+    PyObject *pending = reads ? PyObject_CallFunctionObjArgs(python.start_some, results, args[1], args[2], args[3], reads, NULL) : NULL;
+    Py_XDECREF(reads);
+    return pending;
+}
+
+static bool run_leaf(leaf *leaves, Py_ssize_t i, PyObject *results, PyObject *const *args) {
+    leaf *l = &leaves[i];
+    PyObject *result = l->twin == i ? run_steps(&l->job) : Py_NewRef(PyList_GET_ITEM(results, l->twin));
+    if (result) return PyList_SetItem(results, i, result) == 0;
+    if (has_failed_for_good(&l->job) || !clear_error_for_fallback()) return false;
+    l->how = IN_PYTHON;
+    PyObject *pending = start_in_python(leaves, i, i + 1, results, args);
+    PyObject *done = pending ? PyObject_CallMethod(pending, "finish", NULL) : NULL;
+    Py_XDECREF(pending);
     Py_XDECREF(done);
     return done != NULL;
 }
 
-static bool is_download(const leaf *l) { return l->how == IN_C && NUMBER(l->job.program, PROGRAM_ACTION) == ACTION_RECEIVE; }
-
-/* Every download starts before any is waited for. Their leaves are then done, and left as they are. */
-static bool receive_together(leaf *leaves, Py_ssize_t count, PyObject *results, PyObject *op) {
-    PyObject *wanted = PyList_New(0);
-    for (Py_ssize_t i = 0; wanted && i < count; i++) {
-        if (!is_download(&leaves[i])) continue;
-        PyObject *item = describe_download(&leaves[i].job);
-        if (!item || PyList_Append(wanted, item) < 0) Py_CLEAR(wanted);
-        Py_XDECREF(item);
-    }
-    PyObject *arrays = wanted ? PyObject_CallFunctionObjArgs(python.receive_together, wanted, op, NULL) : NULL;
-    bool good = arrays != NULL;
-    for (Py_ssize_t i = 0, n = 0; good && i < count; i++) {
-        if (!is_download(&leaves[i])) continue;
-        PyObject *result = adopt_download(leaves[i].job.program, PyList_GetItem(arrays, n++));
-        good = result && PyList_SetItem(results, i, result) == 0;
-        leaves[i].how = AS_IS;
-    }
-    Py_XDECREF(wanted);
-    Py_XDECREF(arrays);
-    return good;
-}
-
-/* convert_many(items, request, locate, op) */
-PyObject *convert_many(PyObject *module, PyObject *const *args, Py_ssize_t given) {
-    PyObject *items = takes_request(args, given, 4) ? PySequence_Tuple(args[0]) : NULL, *goal = NULL;
+/* start(items, request, locate, op). Our own leaves are finished at once, in the list that Python's will join. */
+PyObject *start(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    if (given != 4) return PyErr_Format(PyExc_TypeError, "start takes four arguments");
+    PyObject *items = PySequence_Tuple(args[0]), *context = NULL, *pending = NULL;
     if (!items) return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(items), capacity = 16, reached = 0;
     while (capacity < 4 * count) capacity *= 2;
     table t = {PyMem_New(leaf, TB_MAX(count, 1)), PyMem_Calloc(capacity, sizeof *t.seen), capacity - 1};
     PyObject *results = t.leaves && t.seen ? PySequence_List(items) : PyErr_NoMemory();
-    bool good = results != NULL, needs_python = false, downloads = false;
+    bool good = results != NULL, needs_python = false;
     for (; good && reached < count; reached++) {
-        leaf *l = &t.leaves[reached];
-        l->job.x = FIELD(items, reached), l->twin = reached;
-        l->job.reader = l->job.glance = l->job.program = l->job.source.owner = NULL;
-        l->how = open_leaf(&t, reached, args[1], &goal);
-        good = l->how != FAILED, needs_python |= l->how == IN_PYTHON, downloads |= is_download(l);
+        outcome how = t.leaves[reached].how = open_leaf(&t, reached, PyTuple_GET_ITEM(items, reached), args[1], &context);
+        good = how != FAILED, needs_python |= how == IN_PYTHON;
     }
-    /* Python's leaves may wait too, and there must be one wait. */
-    for (Py_ssize_t i = 0; good && needs_python && downloads && i < count; i++)
-        if (is_download(&t.leaves[i])) t.leaves[i].how = IN_PYTHON;
-    good = good && (needs_python || !downloads || receive_together(t.leaves, count, results, args[3]));
-    good = good && (!needs_python || run_in_python(t.leaves, 0, count, results, args));
+    if (good && needs_python) good = (pending = start_in_python(t.leaves, 0, count, results, args)) != NULL;
     for (Py_ssize_t i = 0; good && i < count; i++) {
-        leaf *l = &t.leaves[i];
-        if (l->twin == i && l->how != IN_C) continue;
-        PyObject *result = l->twin == i ? run_steps(&l->job, args[3]) : Py_NewRef(PyList_GET_ITEM(results, l->twin));
-        l->how = IN_PYTHON;
-        good = result ? PyList_SetItem(results, i, result) == 0
-                : !has_failed_for_good(&l->job) && forgive() && run_in_python(t.leaves, i, i + 1, results, args);
+        const leaf *l = &t.leaves[i];
+        if (l->how == IN_C || (l->how == AS_IS && l->twin != i)) good = run_leaf(t.leaves, i, results, args);
     }
+    if (good && !pending) pending = PyObject_CallOneArg(python.finished, results);
     while (reached) close_job(&t.leaves[--reached].job);
     PyMem_Free(t.leaves);
     PyMem_Free(t.seen);
-    Py_XDECREF(goal);
+    Py_XDECREF(context);
+    Py_XDECREF(results);
     Py_DECREF(items);
-    if (!good) Py_CLEAR(results);
-    return results;
+    if (!good) Py_CLEAR(pending);
+    return pending;
 }

@@ -19,7 +19,7 @@ static PyObject *copy(PyObject *module, PyObject *args) {
                   .shape = PyArray_DIMS(src), .dst_strides = PyArray_STRIDES(dst), .src_strides = PyArray_STRIDES(src),
                   .dst_size = (int)PyArray_ITEMSIZE(dst), .src_size = (int)PyArray_ITEMSIZE(src),
                   .simd = simd && tb_cpu.has_vectors, .threads = threads};
-    return PyBool_FromLong(run_kernel(&job, kernel));
+    return PyBool_FromLong(run_kernel(&job, (Kernel *)kernel));
 }
 
 static PyObject *find_cast(PyObject *module, PyObject *args) {
@@ -35,13 +35,14 @@ static PyObject *add_dtype(PyObject *module, PyObject *args) {
     return PyBool_FromLong(learn_dtype(code, bits, descr));
 }
 
-static PyObject *exchange_works(PyObject *module, PyObject *args) {
+static PyObject *try_exchange(PyObject *module, PyObject *args) {
     PyObject *capsule;
     PyArrayObject *sample;
     if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyArray_Type, &sample)) return NULL;
-    const dl_exchange *table = exchange_table(capsule);
-    if (!table || PyArray_NDIM(sample) != 2 || PyArray_TYPE(sample) != NPY_FLOAT32)
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!table) return NULL;
+    if (table->major != 1 || !table->describe || !table->import_managed) Py_RETURN_NONE;
+    if (PyArray_NDIM(sample) != 2 || PyArray_TYPE(sample) != NPY_FLOAT32) Py_RETURN_NONE;
     view v = {.owner = (PyObject *)sample};
     view_of_array(sample, &v);
     PyObject *imported = import_by_exchange(table, &v, DL_FLOAT);
@@ -50,7 +51,7 @@ static PyObject *exchange_works(PyObject *module, PyObject *args) {
                 back.device_type == DL_CPU && back.code == DL_FLOAT && back.ndim == 2 && back.strides;
     for (int d = 0; same && d < 2; d++) same = back.shape[d] == v.shape[d] && back.strides[d] * 4 == v.strides[d];
     Py_XDECREF(imported);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
+    return PyErr_Occurred() ? NULL : same ? PyLong_FromVoidPtr(table) : Py_NewRef(Py_None);
 }
 
 static PyObject *to_capsule(PyObject *module, PyObject *args) {
@@ -64,12 +65,13 @@ static PyObject *to_capsule(PyObject *module, PyObject *args) {
 }
 
 static PyObject *peek(PyObject *module, PyObject *args) {
-    PyObject *exchange, *tensor, *array = NULL;
+    Exchange *exchange;
+    PyObject *tensor, *array = NULL;
     view v;
     if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &exchange, &tensor)) return NULL;
     if (read_view(exchange, tensor, &v) && v.data && !v.gpu && memory_is_values(exchange, tensor, &v)) array = wrap_view(&v);
     Py_XDECREF(v.owner);
-    return array || !forgive() ? array : Py_NewRef(Py_None);
+    return array || !clear_error_for_fallback() ? array : Py_NewRef(Py_None);
 }
 
 static PyObject *address_of(PyObject *module, PyObject *array) {
@@ -105,7 +107,7 @@ static PyMethodDef functions[] = {
     {"copy", copy, METH_VARARGS, "copy(dst, src, kernel, simd=True, threads=0): whether dst was filled."},
     {"find_cast", find_cast, METH_VARARGS, "find_cast(from, to, checked): the cast's number, or -1."},
     {"add_dtype", add_dtype, METH_VARARGS, "add_dtype(dtype, code, bits): name a DLPack type that NumPy lacks."},
-    {"exchange_works", exchange_works, METH_VARARGS, "exchange_works(api, matrix): try a round trip."},
+    {"try_exchange", try_exchange, METH_VARARGS, "try_exchange(api, matrix): its address, if a round trip works."},
     {"to_capsule", to_capsule, METH_VARARGS, "to_capsule(array, type code): a legacy capsule, or None."},
     {"peek", peek, METH_VARARGS, "peek(exchange, tensor): a view that leaves the storage unlocked, or None."},
     {"forget", forget, METH_NOARGS, "Empty the index over the cache."},
@@ -114,10 +116,8 @@ static PyMethodDef functions[] = {
     {"address_of", address_of, METH_O, "Where a NumPy array's data starts."},
     {"is_writable", is_writable, METH_O, "As _memory._is_writable."},
     {"connect", connect_engine, METH_VARARGS, "Hand over the cache, and the executor's Python half."},
-    {"request_at", FAST(request_at), "As _cache.look_up_request."},
     {"convert", FAST(convert), "As _executor._convert."},
-    {"convert_many", FAST(convert_many), "As _executor._convert_many."},
-    {"share_at_once", FAST(share_at_once), "As _executor._share_at_once."},
+    {"start", FAST(start), "As _executor._start."},
     {"with_owner", FAST(with_owner), "with_owner(capsule, owner): the same CUDA tensor, held by owner; or None."},
     {"connect_driver", connect_driver, METH_VARARGS, "Hand over the addresses of the CUDA driver's functions."},
     {"copy_up", FAST(copy_up), "As _driver.copy_up. It gives CUDA's status, or None if the device is not current."},
@@ -132,6 +132,16 @@ static PyMethodDef functions[] = {
     {0},
 };
 
+#define SPELLING(name) #name, name##_spelling
+
+static bool add_declarations(PyObject *module) {
+    PyObject *all = Py_BuildValue("{ssssssssssssssss}", SPELLING(Leaf), SPELLING(Action), SPELLING(Exchange),
+            SPELLING(NativeReader), SPELLING(Kernel), SPELLING(Output), SPELLING(Adopter), SPELLING(NativeRecipe));
+    bool added = all && PyModule_AddObjectRef(module, "declarations", all) == 0;
+    Py_XDECREF(all);
+    return added;
+}
+
 PyMODINIT_FUNC PyInit__accelerator(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_accelerator", .m_size = -1,
             .m_methods = functions};
@@ -139,6 +149,7 @@ PyMODINIT_FUNC PyInit__accelerator(void) {
     tb_detect_cpu();
     tb_init_threads();
     PyObject *module = init_views() && PyType_Ready(&converter_type) == 0 ? PyModule_Create(&definition) : NULL;
+    if (module && !add_declarations(module)) Py_CLEAR(module);
     if (module && PyModule_AddObjectRef(module, "Converter", (PyObject *)&converter_type) < 0) Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);

@@ -53,12 +53,12 @@ PyObject *read_numbers(PyObject *module, PyObject *const *args, Py_ssize_t count
     int kinds = walk(args[1], shape, ndim, 0, NULL);
     if (kinds & OTHERS || (kinds & FLOATS && kinds & LARGE_INTS)) return PyObject_CallOneArg(args[0], args[1]);
     int type = kinds & FLOATS ? NPY_FLOAT64 : kinds == BOOLS ? NPY_BOOL : NPY_INT64;
-    PyObject *array = PyArray_SimpleNew(ndim, shape, type), *glance = NULL;
+    PyObject *array = PyArray_SimpleNew(ndim, shape, type), *fast_read = NULL;
     char *out = array ? PyArray_BYTES((PyArrayObject *)array) : NULL;
     bool unchanged = array && walk(args[1], shape, ndim, type, &out) == kinds;
-    if (array) glance = unchanged ? PyTuple_Pack(2, built_access, array) : PyObject_CallOneArg(args[0], args[1]);
+    if (array) fast_read = unchanged ? PyTuple_Pack(2, built_access, array) : PyObject_CallOneArg(args[0], args[1]);
     Py_XDECREF(array);
-    return glance;
+    return fast_read;
 }
 
 /* read_checked(otherwise, checks, access, get_memory, x). A check is a question and the set of answers that pass. */
@@ -67,13 +67,13 @@ PyObject *read_checked(PyObject *module, PyObject *const *args, Py_ssize_t count
     PyObject *checks = args[1], *x = args[4];
     bool passes = true;
     for (Py_ssize_t i = 0; passes && i < PyTuple_GET_SIZE(checks); i++) {
-        PyObject *answer = call_on(FIELD(FIELD(checks, i), 0), x);
-        passes = answer && PySet_Contains(FIELD(FIELD(checks, i), 1), answer) == 1;
+        PyObject *check = PyTuple_GET_ITEM(checks, i), *answer = call_on(PyTuple_GET_ITEM(check, 0), x);
+        passes = answer && PySet_Contains(PyTuple_GET_ITEM(check, 1), answer) == 1;
         Py_XDECREF(answer);
     }
     PyObject *memory = !passes ? NULL : args[3] == Py_None ? Py_NewRef(x) : call_on(args[3], x);
     bool readable = memory && (memory == x || PyMemoryView_Check(memory) || PyArray_CheckExact(memory));
-    PyObject *glance = readable ? PyTuple_Pack(2, args[2], memory) : NULL;
+    PyObject *fast_read = readable ? PyTuple_Pack(2, args[2], memory) : NULL;
     Py_XDECREF(memory);
-    return glance || !forgive() ? glance : PyObject_CallOneArg(args[0], x);
+    return fast_read || !clear_error_for_fallback() ? fast_read : PyObject_CallOneArg(args[0], x);
 }

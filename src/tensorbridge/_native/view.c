@@ -103,25 +103,6 @@ static bool read_buffer(PyObject *memory, view *v) {
                       (int64_t *)buffer->strides, 1);
 }
 
-static const dl_exchange *open_table(PyObject *capsule) {
-    const dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    return table && table->major == 1 && table->describe && table->import_managed ? table : NULL;
-}
-
-const dl_exchange *exchange_table(PyObject *capsule) {
-#ifdef Py_GIL_DISABLED
-    return open_table(capsule); /* a lock around the last answer would cost more than it saves */
-#else
-    static PyObject *last;
-    static const dl_exchange *last_table;
-    if (capsule == last) return last_table;
-    const dl_exchange *table = open_table(capsule);
-    if (!table) return NULL;
-    Py_XSETREF(last, Py_NewRef(capsule));
-    return last_table = table;
-#endif
-}
-
 static bool read_tensor(const dl_tensor *tensor, view *v) {
     bool on_gpu = tensor->device_type == DL_CUDA;
     v->data = (char *)((uintptr_t)tensor->data + tensor->byte_offset), v->writable = true;
@@ -138,25 +119,24 @@ static bool read_capsule(PyObject *capsule, view *v) {
 }
 
 /* The storage is held before the layout is read, and must contain it: it may have shrunk, or been replaced. */
-static bool read_exchange(PyObject *exchange, PyObject *x, view *v) {
-    const dl_exchange *table = exchange_table(FIELD(exchange, EXCHANGE_API));
+static bool read_exchange(const Exchange *exchange, PyObject *x, view *v) {
+    const dl_exchange *table = PyLong_AsVoidPtr(exchange->api);
     dl_tensor tensor;
-    if (!table || !(v->owner = call_on(FIELD(exchange, EXCHANGE_STORAGE), x)) ||
-        table->describe(x, &tensor) != 0 || !read_tensor(&tensor, v))
+    if (!(v->owner = call_on(exchange->storage, x)) || table->describe(x, &tensor) != 0 || !read_tensor(&tensor, v))
         return false;
     intptr_t first = (intptr_t)v->data, reach = v->itemsize;
     for (int d = 0; d < v->ndim; d++) {
         if (!v->shape[d]) return true;
         reach += (v->shape[d] - 1) * v->strides[d];
     }
-    intptr_t start = ask_number(FIELD(exchange, EXCHANGE_START), v->owner);
-    return start > 0 && first >= start && first - start + reach <= ask_number(FIELD(exchange, EXCHANGE_NBYTES), v->owner);
+    intptr_t start = ask_number(exchange->start, v->owner);
+    return start > 0 && first >= start && first - start + reach <= ask_number(exchange->nbytes, v->owner);
 }
 
 /* Whatever the result, `v->owner` is the caller's to release. */
-bool read_view(PyObject *exchange, PyObject *memory, view *v) {
+bool read_view(const Exchange *exchange, PyObject *memory, view *v) {
     v->owner = NULL, v->gpu = 0, v->owner_matches = v->owner_is_ours = false;
-    if (exchange != Py_None) return read_exchange(exchange, memory, v);
+    if (exchange) return read_exchange(exchange, memory, v);
     if (PyMemoryView_Check(memory)) return read_buffer(memory, v);
     if (PyCapsule_CheckExact(memory)) return read_capsule(memory, v);
     if (!PyArray_Check(memory) || PyArray_NDIM((PyArrayObject *)memory) > VIEW_AXES) return false;
@@ -167,20 +147,19 @@ bool read_view(PyObject *exchange, PyObject *memory, view *v) {
 }
 
 /* Whether the bytes are the values, with no lazy operation pending. */
-bool memory_is_values(PyObject *exchange, PyObject *memory, const view *v) {
-    if (exchange == Py_None) return true;
-    if (ask(FIELD(exchange, EXCHANGE_IS_NEGATED), memory)) return false;
-    return !PyDataType_ISCOMPLEX(v->descr) || !ask(FIELD(exchange, EXCHANGE_IS_CONJUGATED), memory);
+bool memory_is_values(const Exchange *exchange, PyObject *memory, const view *v) {
+    if (!exchange) return true;
+    if (ask(exchange->is_negated, memory)) return false;
+    return !PyDataType_ISCOMPLEX(v->descr) || !ask(exchange->is_conjugated, memory);
 }
 
 /* Makes sure that the owner can never move the memory, which a view that outlives the call needs. */
-bool lock_view(PyObject *exchange, PyObject *glance, view *v) {
-    PyObject *memory = FIELD(glance, 1);
-    int resizable = exchange == Py_None ? 0 : ask(FIELD(exchange, EXCHANGE_RESIZABLE), v->owner);
+bool lock_view(const Exchange *exchange, PyObject *access, PyObject *memory, view *v) {
+    int resizable = exchange ? ask(exchange->resizable, v->owner) : 0;
     if (resizable <= 0) return !resizable && memory_is_values(exchange, memory, v);
-    int lock = PyDataType_ISUSERDEF(v->descr) ? EXCHANGE_LOCK_EXTENDED
-               : FIELD(glance, 0) == writable_access ? EXCHANGE_LOCK : EXCHANGE_LOCK_DETACHED;
-    PyObject *array = PyObject_CallOneArg(FIELD(exchange, lock), memory);
+    PyObject *lock = PyDataType_ISUSERDEF(v->descr) ? exchange->lock_extended
+                     : access == writable_access ? exchange->lock : exchange->lock_detached;
+    PyObject *array = PyObject_CallOneArg(lock, memory);
     PyArrayObject *locked = array && PyArray_CheckExact(array) ? (PyArrayObject *)array : NULL;
     bool same = locked && PyArray_BYTES(locked) == v->data && PyArray_NDIM(locked) == v->ndim;
     for (int d = 0; same && d < v->ndim; d++)

@@ -17,8 +17,8 @@ def result_dtype(facts: Facts, target: Capabilities, device: Device, options: Op
     if target.dtypes is None:
         return dtype, False
     name = _dtypes.name_of(dtype)
-    cannot_follow = name in target.narrowing and not device.is_host and device.kind != facts.origin.device.kind
-    if facts.origin.name == target.name and dtype == facts.dtype and not cannot_follow:
+    cannot_follow = name in target.narrowing and not device.is_host and device.kind != facts.state.device.kind
+    if facts.state.name == target.name and dtype == facts.dtype and not cannot_follow:
         return facts.dtype, False
     if options.dtype is None and name in target.narrowing:
         return _dtypes.resolve(target.narrowing[name]), True

@@ -22,10 +22,6 @@ def check_options(options: Options) -> None:
         raise InvalidArgumentError("borrow() writes to dense arrays. Leave out literals=, unsupported= and sparse=.")
 
 
-def can_lend_as(target: Capabilities) -> bool:
-    return target.access != "immutable"
-
-
 def check_loan(info: ArrayInfo, assignable: bool, recipe: Recipe, target: Capabilities) -> None:
     """`recipe` is that of an ordinary conversion. `assignable` says that the source's backend can write to it."""
     if info.fresh:
@@ -34,7 +30,7 @@ def check_loan(info: ArrayInfo, assignable: bool, recipe: Recipe, target: Capabi
         cause, remedy = _REFUSALS[info.access]
     elif recipe.copies and info.strides and _layout.may_overlap_itself(info.shape, info.strides, info.dtype.itemsize):
         cause, remedy = "its elements overlap, so a copy cannot be written back", "Borrow a contiguous copy"
-    elif recipe.route == "identity" or can_lend_as(target):
+    elif recipe.route == "identity" or target.access != "immutable":
         return
     else:
         raise InvalidArgumentError(

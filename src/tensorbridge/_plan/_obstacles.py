@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from .._core import _dtypes, _facts
 from .._core._devices import Device
 from .._core._dtypes import DType
-from .._core._facts import Facts, Origin
+from .._core._facts import Facts, SourceState
 from .._core._options import Options
 from .._core._protocol import Capabilities
 from ._recipe import Obstacle
@@ -28,65 +28,65 @@ def asks_nothing(options: Options) -> bool:
 
 def requested(facts: Facts, target: Capabilities, device: Device, options: Options) -> Iterator[Obstacle]:
     """What the caller asked for that the source, as it stands, is not."""
-    origin = facts.origin
+    state = facts.state
     if options.copy:
         yield Obstacle("copy=True asks for a copy")
     if options.dtype is not None and options.dtype != facts.dtype:
         is_held = target.dtypes is None or _dtypes.name_of(facts.dtype) in target.dtypes
         yield Obstacle(f"its dtype changes from {facts.dtype} to {options.dtype}", "Leave out dtype=" * is_held)
-    if _moves(origin, device, options):
-        yield Obstacle(f"it moves from {origin.device} to {device}")
+    if _moves(state, device, options):
+        yield Obstacle(f"it moves from {state.device} to {device}")
     if options.order != "K" and not facts.is_dense(options.order):
         yield Obstacle(f"it is not in {options.order} order", 'Pass order="K"')
-    if options.writable and origin.access in PROTECTED:
-        yield Obstacle(f"you will write, and the source {PROTECTED[origin.access]}", "Leave out writable=True")
+    if options.writable and state.access in PROTECTED:
+        yield Obstacle(f"you will write, and the source {PROTECTED[state.access]}", "Leave out writable=True")
 
 
-def _moves(origin: Origin, device: Device, options: Options) -> bool:
-    if device.covers(origin.device):
+def _moves(state: SourceState, device: Device, options: Options) -> bool:
+    if device.covers(state.device):
         return False
-    if device.is_host and origin.device.is_host and device.number is None and device.spread == 1:
+    if device.is_host and state.device.is_host and device.number is None and device.spread == 1:
         return False
-    return not (origin.managed and device.is_host and options.copy is False)
+    return not (state.managed and device.is_host and options.copy is False)
 
 
 def between_frameworks(
     facts: Facts, target: Capabilities, device: Device, options: Options, dtype: DType, narrows: bool, meet: bool
 ) -> Iterator[Obstacle]:
     """What stands between this array and another framework. `meet` says that DLPack could carry it."""
-    origin = facts.origin
-    if origin.obstacle:
-        yield Obstacle(origin.obstacle)
-    if options.copy is None and not origin.fresh:
-        yield from _of_ownership(origin, target, options)
+    state = facts.state
+    if state.obstacle:
+        yield Obstacle(state.obstacle)
+    if options.copy is None and not state.fresh:
+        yield from _of_ownership(state, target, options)
     if options.dtype is None and narrows:
         yield Obstacle(f"{target.name} narrows {facts.dtype} to {dtype}", target.narrowing_remedy)
     elif options.dtype is None and dtype != facts.dtype:
         yield Obstacle("its bytes are not in this machine's order")
     if _dtypes.name_of(dtype) in target.copied_dtypes:
         yield Obstacle(f"{target.name} cannot adopt {dtype} memory")
-    elif not origin.device.is_host and not device.is_host:
+    elif not state.device.is_host and not device.is_host:
         if not meet:
-            yield Obstacle(f"{origin.reader} and {target.name} cannot share it on {origin.device}")
+            yield Obstacle(f"{state.reader} and {target.name} cannot share it on {state.device}")
         elif facts.layout & _facts.REVERSED:
             yield _REVERSED
             return
-    if not (origin.fresh and origin.obstacle):  # where an allocator put memory built for this call is chance
+    if not (state.fresh and state.obstacle):  # where an allocator put memory built for this call is chance
         yield from of_layout(facts, target)
 
 
-def _of_ownership(origin: Origin, target: Capabilities, options: Options) -> Iterator[Obstacle]:
+def _of_ownership(state: SourceState, target: Capabilities, options: Options) -> Iterator[Obstacle]:
     """The promises: immutable arrays never change, and protected memory is never written."""
-    if origin.access == "queued":
-        yield Obstacle(f"{origin.name} may write to it later than the line that asked")
+    if state.access == "queued":
+        yield Obstacle(f"{state.name} may write to it later than the line that asked")
     elif target.access == "queued":
-        if not (options.donate and origin.access == "writable"):
+        if not (options.donate and state.access == "writable"):
             yield Obstacle(f"{target.name} may read or write it later than the line that asked")
     elif target.access == "immutable":
-        if origin.access != "immutable" and not (options.donate and origin.access != "autograd"):
+        if state.access != "immutable" and not (options.donate and state.access != "autograd"):
             yield Obstacle(f"{target.name} arrays must never change, and the source's memory could")
-    elif target.access == "writable" and origin.access in PROTECTED and options.writable is None:
-        yield Obstacle(f"the source {PROTECTED[origin.access]}, and {target.name} has no read-only arrays")
+    elif target.access == "writable" and state.access in PROTECTED and options.writable is None:
+        yield Obstacle(f"the source {PROTECTED[state.access]}, and {target.name} has no read-only arrays")
 
 
 def of_layout(facts: Facts, target: Capabilities) -> Iterator[Obstacle]:
@@ -102,5 +102,5 @@ def of_layout(facts: Facts, target: Capabilities) -> Iterator[Obstacle]:
         yield Obstacle("it is not contiguous" + (" in C order" if target.layout == "c" else ""))
     boundary = max(target.alignment, facts.dtype.itemsize)
     if facts.layout & (_facts.OFF_BOUNDARY if boundary == target.alignment else _facts.SPLIT_ITEMS):
-        remedy = "Allocate it with tensorbridge.empty()" if facts.origin.device.is_host else ""
+        remedy = "Allocate it with tensorbridge.empty()" if facts.state.device.is_host else ""
         yield Obstacle(f"its data starts {{}} bytes past a {boundary}-byte boundary", remedy, boundary)

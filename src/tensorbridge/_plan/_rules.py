@@ -6,7 +6,7 @@ from .._core import _dtypes, _facts
 from .._core._devices import Device
 from .._core._dtypes import DType
 from .._core._errors import InvalidArgumentError
-from .._core._facts import Carrier, Facts, Origin
+from .._core._facts import Facts, SourceState
 from .._core._options import Options
 from .._core._protocol import Capabilities
 from . import _casts, _obstacles
@@ -21,23 +21,23 @@ def plan(facts: Facts, target: Capabilities, device: Device, options: Options) -
     # Dtypes that differ only in fields or metadata are one key, so neither may reach the recipe.
     facts = facts._replace(dtype=_dtypes.plain(facts.dtype))
     options = options._replace(dtype=options.dtype_asked_for(facts.dtype))
-    origin, prefers_c = facts.origin, target.layout == "c-preferred"
+    state, prefers_c = facts.state, target.layout == "c-preferred"
     if prefers_c and options.copy is not False:
         target, options = target._replace(layout="c"), options._replace(order=options.order.replace("F", "C"))
-    stacked = origin.fresh and origin.traced and origin.name == target.name  # by the target, from a list
-    same = origin.name == target.name and (stacked or not origin.fresh)
+    stacked = state.fresh and state.traced and state.name == target.name  # by the target, from a list
+    same = state.name == target.name and (stacked or not state.fresh)
     obstacles = tuple(_obstacles.requested(facts, target, device, options))
     if stacked and not obstacles:
         made = Recipe("native", ("require copy",) if options.copy is False else (), ("keep",), device, copies=1)
-        return _finish(made._replace(obstacles=(Obstacle(origin.obstacle or ""),)), facts, target, options)
+        return _finish(made._replace(obstacles=(Obstacle(state.obstacle or ""),)), facts, target, options)
     if same and not obstacles:
         return _finish(Recipe("identity", (), ("keep",), device), facts, target, options)
-    if origin.refused and not (same and origin.traced):
+    if state.refused and not (same and state.traced):
         return Recipe("refused", ("refuse",), (), device)
 
     dtype, narrows = _casts.result_dtype(facts, target, device, options)
     order = _result_order(facts, target, options)
-    checks_in_place = origin.carrier.names_stream and _dtypes.name_of(facts.dtype) in _CHECKED_IN_PLACE
+    checks_in_place = state.carrier.names_stream and _dtypes.name_of(facts.dtype) in _CHECKED_IN_PLACE
     meet = _meet_on_device(facts, target, device, dtype, order) and (checks_in_place or not narrows)
     if not same:
         obstacles += tuple(_obstacles.between_frameworks(facts, target, device, options, dtype, narrows, meet))
@@ -47,9 +47,9 @@ def plan(facts: Facts, target: Capabilities, device: Device, options: Options) -
     remedy = _casts.overflow_remedy(facts.dtype, dtype, target, options) if narrows else None
     draft = Recipe("", checks, (), device, dtype, order, narrows, remedy, obstacles=obstacles)
 
-    if same and origin.reader == target.name and _stays_in_framework(facts, target, draft):
-        recipe = _natively(draft, origin, target)
-    elif origin.device.is_host or (origin.managed and device.is_host and not obstacles):
+    if same and state.reader == target.name and _stays_in_framework(facts, target, draft):
+        recipe = _natively(draft, state, target)
+    elif state.device.is_host or (state.managed and device.is_host and not obstacles):
         recipe = _from_host(draft, facts, target, dtype, options)
     else:
         recipe = (_on_device if meet else _through_host)(draft, facts, target, options)
@@ -62,23 +62,23 @@ def plan(facts: Facts, target: Capabilities, device: Device, options: Options) -
 
 def _finish(recipe: Recipe, facts: Facts, target: Capabilities, options: Options) -> Recipe:
     """What holds on every route: who may write, what is tied, and what has to wait for an address."""
-    origin, steps, dtype = facts.origin, list(recipe.steps), recipe.dtype
+    state, steps, dtype = facts.state, list(recipe.steps), recipe.dtype
     keeps = recipe.route == "identity"
-    shares_protected = not recipe.copies and origin.access in _obstacles.PROTECTED
+    shares_protected = not recipe.copies and state.access in _obstacles.PROTECTED
     writable = target.access != "immutable" and options.writable is not False and not shares_protected
     flags = target.access == "flagged" and not writable and (not keeps or options.writable is False)
-    if flags or (recipe.route == "host-view" and origin.access == "immutable"):
+    if flags or (recipe.route == "host-view" and state.access == "immutable"):
         steps.insert(steps.index("adopt") if recipe.route.startswith(("host", "download")) else len(steps), "protect")
-    losses = [origin.loss] if origin.loss and not (keeps and target.name == "numpy") else []
+    losses = [state.loss] if state.loss and not (keeps and target.name == "numpy") else []
     if recipe.narrows and dtype is not None and _dtypes.is_inexact(dtype):
         losses.append(_casts.rounding(facts.dtype, dtype, target, options))
     if losses:
         steps.append("warn of loss")
     # Unfinished work was planned as if well placed.
-    if not origin.located and not origin.obstacle and origin.device.is_host and recipe.route != "native" and not keeps:
+    if not state.located and not state.obstacle and state.device.is_host and recipe.route != "native" and not keeps:
         steps = ["locate"]
     # Immutable arrays over one memory may only be equal constants.
-    ties = origin.located and origin.access != "immutable" and not (keeps or origin.obstacle)
+    ties = state.located and state.access != "immutable" and not (keeps or state.obstacle or options.in_background)
     own_dtype = dtype is facts.dtype and options.dtype is None and not _is_held_number(target, facts.dtype)
     return recipe._replace(
         steps=tuple(steps),
@@ -113,8 +113,8 @@ def _is_sent(target: Capabilities, draft: Recipe) -> bool:
 
 
 def _is_received(facts: Facts, draft: Recipe) -> bool:
-    origin = facts.origin
-    reachable = origin.carrier.names_stream and origin.device.kind == "cuda" and origin.located
+    state = facts.state
+    reachable = state.carrier.names_stream and state.device.kind == "cuda" and state.located
     return reachable and _is_number(facts.dtype) and _is_number(draft.dtype)
 
 
@@ -124,33 +124,33 @@ def _is_number(dtype: DType | None) -> bool:
 
 def _stays_in_framework(facts: Facts, target: Capabilities, draft: Recipe) -> bool:
     """Whether to use the framework's own operation, which keeps gradients, sharding and queues."""
-    origin, device = facts.origin, draft.device
-    if origin.traced or origin.access == "autograd":
+    state, device = facts.state, draft.device
+    if state.traced or state.access == "autograd":
         return True
-    if origin.device.is_host != device.is_host:
+    if state.device.is_host != device.is_host:
         return not (_is_received(facts, draft) if device.is_host else _is_sent(target, draft))
-    if not device.is_host or max(origin.device.spread, device.spread) > 1:
+    if not device.is_host or max(state.device.spread, device.spread) > 1:
         return True
-    return origin.ready is not True and draft.dtype == facts.dtype and draft.order != "F"
+    return state.ready is not True and draft.dtype == facts.dtype and draft.order != "F"
 
 
-def _natively(draft: Recipe, origin: Origin, target: Capabilities) -> Recipe:
-    lands = draft.device.is_host and not origin.device.is_host
+def _natively(draft: Recipe, state: SourceState, target: Capabilities) -> Recipe:
+    lands = draft.device.is_host and not state.device.is_host
     # A framework that queues its operations also queues this one.
-    blocks = origin.device.is_host and not draft.device.is_host and target.uploads == "blocking"
-    checked = draft.narrows and not origin.refused
+    blocks = state.device.is_host and not draft.device.is_host and target.uploads == "blocking"
+    checked = draft.narrows and not state.refused
     return draft._replace(
         route="native",
         steps=("check fit", "transform") if checked else ("transform",),
         copies=1,
-        syncs=lands or (checked and (not origin.device.is_host or _pending(origin))),
+        syncs=lands or (checked and (not state.device.is_host or _pending(state))),
         leaves_device=lands,
         upload_waits=blocks and target.access != "queued",
     )
 
 
-def _pending(origin: Origin) -> bool | None:
-    return None if origin.ready is None else not origin.ready
+def _pending(state: SourceState) -> bool | None:
+    return None if state.ready is None else not state.ready
 
 
 def _target_copies(target: Capabilities, device: Device, dtype: DType) -> bool:
@@ -162,45 +162,45 @@ def _host_steps(repacks: bool, device: Device) -> tuple[Step, ...]:
 
 
 def _from_host(draft: Recipe, facts: Facts, target: Capabilities, dtype: DType, options: Options) -> Recipe:
-    origin, device, casts = facts.origin, draft.device, dtype != facts.dtype
-    draft = draft._replace(syncs=_pending(origin))
+    state, device, casts = facts.state, draft.device, dtype != facts.dtype
+    draft = draft._replace(syncs=_pending(state))
     if not draft.obstacles:
         return draft._replace(route="host-view", steps=("empty" if facts.layout & _facts.EMPTY else "view", "adopt"))
-    assembled = origin.obstacle is not None and not origin.fresh
+    assembled = state.obstacle is not None and not state.fresh
     order = "F" if draft.order == "F" else "C"
     if _is_sent(target, draft):
-        order = draft.order if origin.name == target.name else order  # torch's own move keeps channels_last
+        order = draft.order if state.name == target.name else order  # torch's own move keeps channels_last
         return draft._replace(route="upload", steps=("gather", "send"), order=order, copies=1 + assembled)
     if _target_copies(target, device, dtype):
         repacks = casts or assembled or not facts.is_dense(order) or any(_obstacles.of_layout(facts, _ELEMENTWISE))
         if not device.is_host:
             repacks = repacks or dtype.kind == "b"  # which normalises them
-            may_change = not (origin.fresh or origin.access == "immutable" or options.donate)
-            repacks = repacks or (target.uploads == "deferred" and (may_change or origin.access == "autograd"))
+            may_change = not (state.fresh or state.access == "immutable" or options.donate)
+            repacks = repacks or (target.uploads == "deferred" and (may_change or state.access == "autograd"))
             draft = draft._replace(upload_waits=target.uploads == "blocking")
         route = "constructor" if device.is_host else "upload"
         return draft._replace(route=route, steps=_host_steps(repacks, device), order=order, copies=1 + repacks)
     # Memory that the source built for this call alone is already the copy.
-    fits = origin.fresh and origin.located and origin.access == "writable" and not casts
+    fits = state.fresh and state.located and state.access == "writable" and not casts
     fits = fits and not any(_obstacles.of_layout(facts, target))
     fits = fits and (options.order == "K" or facts.is_dense(options.order)) and not facts.layout & _facts.EMPTY
     return draft._replace(route="host-copy", steps=_host_steps(not fits, device), copies=1)
 
 
 def _through_host(draft: Recipe, facts: Facts, target: Capabilities, options: Options) -> Recipe:
-    origin, device = facts.origin, draft.device
+    state, device = facts.state, draft.device
     dtype = facts.dtype if draft.dtype is None else draft.dtype
     last: Step = "adopt" if device.is_host else "send" if _is_sent(target, draft) else "upload"
     steps: tuple[Step, ...]
     if _is_received(facts, draft):
-        steps = ("receive",) if facts.is_dense("K") and not origin.obstacle else ("compact", "receive")
+        steps = ("receive",) if facts.is_dense("K") and not state.obstacle else ("compact", "receive")
         passes = len(steps)
     else:
         # What an immutable array gives is its own cached copy, in any layout, and only for reading.
-        reads_only = options.writable is False and not options.copy and origin.access == "immutable"
-        lends = reads_only and target.layout == "any" and options.order == "K" and origin.device.spread == 1
-        as_it_comes = dtype == facts.dtype and draft.order != "F" and (lends or origin.carrier.downloads_in_place)
-        steps = ("gather",) if as_it_comes or (last == "send" and origin.device.spread == 1) else ("copy",)
+        reads_only = options.writable is False and not options.copy and state.access == "immutable"
+        lends = reads_only and target.layout == "any" and options.order == "K" and state.device.spread == 1
+        as_it_comes = dtype == facts.dtype and draft.order != "F" and (lends or state.carrier.downloads_in_place)
+        steps = ("gather",) if as_it_comes or (last == "send" and state.device.spread == 1) else ("copy",)
         passes = 1 + (steps == ("copy",))
     return draft._replace(
         route="download" if device.is_host else "staged",
@@ -214,7 +214,7 @@ def _through_host(draft: Recipe, facts: Facts, target: Capabilities, options: Op
 
 def _meet_on_device(facts: Facts, target: Capabilities, device: Device, dtype: DType, order: str) -> bool:
     """Whether DLPack can carry the array."""
-    source, here = facts.origin.carrier, facts.origin.device
+    source, here = facts.state.carrier, facts.state.device
     names = {_dtypes.name_of(dtype), _dtypes.name_of(facts.dtype)}
     return (
         here.kind == device.kind
@@ -226,28 +226,28 @@ def _meet_on_device(facts: Facts, target: Capabilities, device: Device, dtype: D
     )
 
 
-def _holds(backend: Capabilities | Carrier, dtype: DType) -> bool:
+def _holds(backend: Capabilities, dtype: DType) -> bool:
     return backend.dtypes is None or _dtypes.name_of(dtype) in backend.dtypes
 
 
-def _can_make(source: Carrier, dtype: DType, order: str) -> bool:
+def _can_make(source: Capabilities, dtype: DType, order: str) -> bool:
     return _holds(source, dtype) and (order != "F" or source.layout in ("any", "forward"))
 
 
 def _on_device(draft: Recipe, facts: Facts, target: Capabilities, options: Options) -> Recipe:
     """The source copies where it can: its own later writes then queue behind the copy."""
-    origin, dtype = facts.origin, facts.dtype if draft.dtype is None else draft.dtype
+    state, dtype = facts.state, facts.dtype if draft.dtype is None else draft.dtype
     steps: tuple[Step, ...]
     if not draft.obstacles:
         steps = ("hand over",)
-    elif _can_make(origin.carrier, dtype, draft.order):
+    elif _can_make(state.carrier, dtype, draft.order):
         steps = ("copy at source", "hand over")
-    elif origin.access == "immutable" and draft.device.covers(origin.device):
+    elif state.access == "immutable" and draft.device.covers(state.device):
         steps = ("hand over", "copy at target")
     else:
         steps = ("copy at source", "hand over", "copy at target")
-    ordered = origin.carrier.orders_streams and target.orders_streams
-    syncs = False if ordered else True if "copy at source" in steps else _pending(origin)
+    ordered = state.carrier.orders_streams and target.orders_streams
+    syncs = False if ordered else True if "copy at source" in steps else _pending(state)
     recipe = draft._replace(route="device-copy" if draft.obstacles else "dlpack", copies=len(steps) - 1)
     if not draft.narrows:
         return recipe._replace(steps=steps, syncs=syncs)

@@ -62,7 +62,7 @@ def _decide(to: Any, given: tuple[tuple[str, Any], ...], *traits: Any) -> tuple[
         if request.backend.name != "torch":
             return None
         facts = _torch.stand_in(*traits)
-        recipe = request.goal_for(facts.origin).program_for(facts).recipe
+        recipe = request.target_for(facts.state).recipe_for(facts).recipe
     except BridgeError:
         return None
     if recipe.checks or recipe.syncs is not False:

@@ -40,7 +40,7 @@ class Event(_EventFields):
     """It happened on a thread that was not holding up the program."""
 
 
-class Sighting(NamedTuple):
+class RawEvent(NamedTuple):
     """An event before a watch has placed it."""
 
     kind: str
@@ -78,10 +78,10 @@ def locate(backend: str) -> list[tuple[Any, Any]]:
     return [(observer, observer._locate(sys._getframe(), backend)) for observer in tuple(observers)]
 
 
-def record(sighting: Sighting, places: list[tuple[Any, Any]] | None = None) -> None:
+def record(raw: RawEvent, places: list[tuple[Any, Any]] | None = None) -> None:
     if not state.quiet:
-        for observer, place in places or locate(sighting.backend):
-            observer._add(sighting, place)
+        for observer, place in places or locate(raw.backend):
+            observer._add(raw, place)
 
 
 def note_asynchronous() -> None:

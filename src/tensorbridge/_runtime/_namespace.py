@@ -14,6 +14,7 @@ from .._core import _dtypes, _memory
 from .._core._devices import CPU, Device
 from .._core._dtypes import DType, NDArray
 from .._core._errors import UnsupportedDtypeError
+from .._core._feature_hooks import Constructors
 from .._core._imports import importing, load
 from .._core._protocol import ArrayInfo, Backend, Capabilities
 from .._sources import open_view
@@ -33,36 +34,27 @@ def name_of(namespace: Any) -> str:
     return module.rpartition("array_api_compat.")[2].partition(".")[0]
 
 
-@functools.lru_cache(maxsize=64)
-@importing()
-def _backend(key: _ByIdentity) -> NamespaceBackend:
-    return NamespaceBackend(key.value)
+_MAX_NAMESPACES = 64
+_backends: dict[int, NamespaceBackend] = {}  # by id, because a SimpleNamespace cannot be hashed
 
 
 def backend_for(namespace: Any) -> NamespaceBackend:
-    return _backend(_ByIdentity(namespace))
-
-
-class _ByIdentity:
-    """Lets an unhashable namespace, such as a SimpleNamespace, be a cache key."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
+    backend = _backends.get(id(namespace))
+    if backend is None:
+        if len(_backends) >= _MAX_NAMESPACES:
+            _backends.clear()
+        with importing():
+            backend = _backends.setdefault(id(namespace), NamespaceBackend(namespace))
+    return backend
 
 
 class NamespaceBackend(Backend):
-    _is_steady = _has_fixed_capabilities = True
+    """A namespace as a backend."""
 
     def __init__(self, namespace: Any) -> None:
         self.name = name_of(namespace)
         self._namespace = namespace
-        self._own_dtypes: dict[str, Any] = {}
+        self.own_dtypes: dict[str, Any] = {}
         copied = set()
         for name in _dtypes.NUMERIC:
             sample = _memory.empty(4, name) if name in _dtypes.STANDARD or hasattr(namespace, name) else None
@@ -75,19 +67,19 @@ class NamespaceBackend(Backend):
                     continue
             except Exception:
                 continue
-            self._own_dtypes[name] = adopted.dtype
+            self.own_dtypes[name] = adopted.dtype
             if not self._is_view(adopted, sample):
                 copied.add(name)
         self._sample = namespace.asarray(np.zeros(1, np.float32))
         self._capabilities = Capabilities(
-            self.name, dtypes=frozenset(self._own_dtypes), copied_dtypes=frozenset(copied), layout="dense"
+            self.name, dtypes=frozenset(self.own_dtypes), copied_dtypes=frozenset(copied), layout="dense", constant=True
         )
-        self._literals: dict[str, str] = {}
+        self.literal_dtypes: dict[str, str] = {}
         for wide, number in (("int64", 1), ("float64", 1.0), ("complex128", 1j)):
             with contextlib.suppress(Exception):  # it may have no such kind
                 made = self._name_of(namespace.asarray(number).dtype)
-                if made in self._own_dtypes and made != wide:
-                    self._literals[wide] = made
+                if made in self.own_dtypes and made != wide:
+                    self.literal_dtypes[wide] = made
 
     def _name_of(self, dtype: Any) -> str | None:
         """The standard promises no more of a dtype object than that it equals the namespace's attribute."""
@@ -145,14 +137,21 @@ class NamespaceBackend(Backend):
     def upload(self, view: NDArray, device: Device) -> Any:
         return self._namespace.asarray(view, device=device.detail, copy=True)
 
-    def _literal_dtypes(self) -> Mapping[str, str]:
-        return self._literals
+    def _constructor_hooks(self) -> Constructors:
+        return _Constructors(self)
 
-    def _own_dtype(self, dtype: DType) -> Any:
-        name = _dtypes.name_of(dtype)
-        if name not in self._own_dtypes:
-            raise UnsupportedDtypeError(f"{self.name} has no dtype {dtype}. Use one of: {', '.join(self._own_dtypes)}.")
-        return self._own_dtypes[name]
+
+class _Constructors(Constructors):
+    backend: NamespaceBackend
+
+    def literal_dtypes(self) -> Mapping[str, str]:
+        return self.backend.literal_dtypes
+
+    def own_dtype(self, dtype: DType) -> Any:
+        name, own = _dtypes.name_of(dtype), self.backend.own_dtypes
+        if name not in own:
+            raise UnsupportedDtypeError(f"{self.backend.name} has no dtype {dtype}. Use one of: {', '.join(own)}.")
+        return own[name]
 
 
 def _device(x: Any) -> Any:

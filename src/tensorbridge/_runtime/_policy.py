@@ -20,9 +20,16 @@ from .._core._errors import (
 )
 from .._core._hooks import Wait
 from .._core._options import MODES, Mode
+from . import _events
 from ._sites import warn_once
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_BLOCKERS = {
+    "work": "it waits for unfinished {} work. Use tensorbridge.fetch() to get the values without waiting",
+    "download": "it copies {} data from a device. Use tensorbridge.fetch() to get the values without waiting",
+    "upload": "this upload has to wait for unfinished {} work. Use tensorbridge.prefetch() to upload in the background",
+    "transform": "it waits for unfinished {} work, as that backend has no `transform` to queue a copy. Give it one",
+}
 _CAUSES = {
     "values": ("it needs an array's values", "Use tensorbridge.fetch() to get them without waiting"),
     "shape": ("the shape of its result depends on values", "Keep the shape fixed, with a mask or a stated size"),
@@ -31,7 +38,7 @@ _CAUSES = {
 }
 
 
-class Rule(NamedTuple):
+class SyncSetting(NamedTuple):
     """A sync mode, and when it was set: between a block and a watch, the later one wins."""
 
     mode: str
@@ -39,13 +46,13 @@ class Rule(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    sync: Rule | None
+    sync: SyncSetting | None
     lossy: str | None
     outer: _Scope | None
 
 
 next_serial = itertools.count().__next__
-enforced: list[Rule] = []  # by the active watches
+enforced: list[SyncSetting] = []  # by the active watches
 _ROOT = _Scope(None, None, None)
 _scope = contextvars.ContextVar("tensorbridge_policy", default=_ROOT)
 _process: dict[str, str] = {}
@@ -84,7 +91,7 @@ class policy:
 
     def __enter__(self) -> None:
         outer = _scope.get()
-        sync = outer.sync if self._sync is None else Rule(self._sync, next_serial())
+        sync = outer.sync if self._sync is None else SyncSetting(self._sync, next_serial())
         _scope.set(_Scope(sync, self._lossy or outer.lossy, outer))
 
     def __exit__(self, *exception: object) -> None:
@@ -132,11 +139,11 @@ def sync_mode(argument: str | None = None) -> str:
 
 def watched_mode() -> str | None:
     """The mode that a watch imposes on other people's calls, unless a block inside it says otherwise."""
-    rules = enforced[-1:]
-    if not rules:
+    settings = enforced[-1:]
+    if not settings:
         return None
     local = _scope.get().sync
-    return local.mode if local is not None and local.serial > rules[0].serial else rules[0].mode
+    return local.mode if local is not None and local.serial > settings[0].serial else settings[0].mode
 
 
 def allowed_since(serial: int) -> bool:
@@ -145,32 +152,25 @@ def allowed_since(serial: int) -> bool:
     return local is not None and local.mode == "allow" and local.serial > serial
 
 
-def report_sync(mode: str | None, op: str, backend: str, leaves_device: bool) -> None:
-    if mode in (None, "allow"):
-        return
-    cause = f"copies {backend} data from a device" if leaves_device else f"waits for unfinished {backend} work"
-    message = (
-        f"{op} blocks the host: it {cause}. Use tensorbridge.fetch() to get the values without waiting, "
-        'or say that the wait is meant with sync="allow".'
-    )
-    _object(mode, message)
+def report_sync(mode: str | None, op: str, backend: str, blocker: str) -> None:
+    """Apply `mode` to one of our own calls, which is about to wait for one of the `_BLOCKERS`."""
+    if mode not in (None, "allow"):
+        problem = _BLOCKERS[blocker].format(backend)
+        _object(mode, f'{op} blocks the host: {problem}, or say that the wait is meant with sync="allow".')
 
 
-def report_blocking_upload(mode: str, op: str, backend: str) -> None:
-    message = (
-        f"{op} blocks the host: this upload has to wait for unfinished {backend} work. Use tensorbridge.prefetch() "
-        'to upload in the background, or say that the wait is meant with sync="allow".'
-    )
-    if mode != "allow":
-        _object(mode, message)
+def report_alone(sync: str | None, op: str, backend: str, blocker: str) -> None:
+    """The same for a transfer that no Pending is looking after, given the call's `sync` option."""
+    if not _events.state.quiet:
+        report_sync(sync_mode(sync), op, backend, blocker)
 
 
 def report_wait(mode: str | None, kind: str, wait: Wait, backend: str) -> None:
-    """For a call that a watch has seen."""
+    """Apply `mode` to a framework's call, which a watch has seen."""
     if mode in (None, "allow"):
         return
     if wait.cause == "values" and kind != "predicted":
-        return report_sync(mode, wait.op, backend, kind == "transfer")
+        return report_sync(mode, wait.op, backend, "download" if kind == "transfer" else "work")
     cause, remedy = _CAUSES[wait.cause]
     blocks = "would block the host on a GPU" if kind == "predicted" else "blocks the host"
     _object(mode, f'{wait.op} {blocks}: {cause}. {remedy}, or say that the wait is meant with policy(sync="allow").')

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,24 +12,21 @@ import numpy as np
 from .._core import _dtypes, _memory
 from .._core._dtypes import DType
 from .._core._errors import BridgeError, CopyRequiredError, LossyConversionError, UnsupportedArrayError, unholdable
-from .._core._sparse import COMPRESSED, Kit, Parts
+from .._core._sparse import COMPRESSED, Parts, SparseAdapter
 from .._core._text import format_bytes
 from .._plan import _casts
-from .._plan._explanation import Plan, describe_plan
+from .._plan._explanation import Plan
 from . import _entries
 from ._cache import Request, request_at
+from ._pending import Finished, Locate, Pending
 from ._steps import Job, prepare
 
-Convert = Callable[[Any, Request], Any]
+Start = Callable[[Sequence[Any], Request, Locate, str], Finished | Pending]  # the executor's
 _SURELY_FITS = 1 << 20  # elements
 _DENSIFIED = "sparse=False makes it dense"
 
 
-def _plan_of(job: Job) -> Plan:
-    return describe_plan(job.recipe, job.view.info, job.goal.capabilities.name)
-
-
-def _require_copy(request: Request, source: Kit, cause: str) -> None:
+def _require_copy(request: Request, source: SparseAdapter, cause: str) -> None:
     if request.options.copy is False:
         raise CopyRequiredError(
             f"cannot share this sparse {source.name} array with {request.backend.name}: {cause}. "
@@ -37,11 +35,11 @@ def _require_copy(request: Request, source: Kit, cause: str) -> None:
 
 
 class Densifying:
-    """By the source's own operation, which keeps its device, its queue and its gradient."""
+    """A sparse array being made dense by its own operation, which keeps its device, its queue and its gradient."""
 
-    def __init__(self, x: Any, source: Kit, request: Request, convert: Convert) -> None:
+    def __init__(self, x: Any, source: SparseAdapter, request: Request, start: Start) -> None:
         _require_copy(request, source, _DENSIFIED)
-        self._x, self._source, self._convert = x, source, convert
+        self._x, self._source, self._start = x, source, start
         self._request = request.variant(sparse=None, copy=None, donate=True)
         self._count = math.prod([n if isinstance(n, int) else 0 for n in source.shape_of(x)])
         if self._count > _SURELY_FITS:
@@ -53,46 +51,55 @@ class Densifying:
     def _check_room(self) -> None:
         sample, source = self._sample(), self._source
         nbytes = self._count * max(sample.dtype.itemsize, sample.view.info.dtype.itemsize)
-        if (sample.view.origin.device.is_host or sample.goal.device.is_host) and nbytes > _memory.host_capacity():
+        if (sample.view.state.device.is_host or sample.target.device.is_host) and nbytes > _memory.host_capacity():
             raise UnsupportedArrayError(
                 f"made dense, this sparse {source.name} array would take {format_bytes(nbytes)}, and this machine "
                 f"has {format_bytes(_memory.host_capacity())}. Pass sparse=True, or convert it in slices."
             )
 
     def run(self) -> Any:
-        origin = None if self._source.name == "scipy" else self._sample().view.origin
-        if origin and origin.device.is_host and origin.ready and not origin.traced:
+        state = None if self._source.name == "scipy" else self._sample().view.state
+        if state and state.device.is_host and state.ready and not state.traced:
             parts = self._source.split(self._x)  # some frameworks write wherever an index points
-            _entries.fault_in(_on_host(parts, self._request, self._convert), parts.values.shape[0], self._source.pads)
-        return self._convert(self._source.densify(self._x), self._request)
+            _entries.fault_in(
+                _with_host_indices(parts, self._request, self._start), parts.values.shape[0], self._source.pads
+            )
+        dense, op = self._source.densify(self._x), f"to_{self._request.backend.name}"
+        return self._start([dense], self._request, _IN_VALUES, op).finish()[0]
 
     def explain(self) -> Plan:
         sample = self._sample()
-        plan, nbytes = _plan_of(sample), self._count * sample.dtype.itemsize
+        plan, nbytes = sample.explain(), self._count * sample.dtype.itemsize
         route = "native" if plan.route == "identity" else plan.route
-        outcome = (False, plan.copies + 1, nbytes, sample.goal.capabilities.access != "immutable", plan.syncs)
+        outcome = (False, plan.copies + 1, nbytes, sample.target.capabilities.access != "immutable", plan.syncs)
         return Plan(self._source.name, plan.target, *outcome, route, (_DENSIFIED, *plan.reasons))
 
 
-def _on_host(parts: Parts, request: Request, convert: Convert) -> Parts:
+def _to_host(arrays: Sequence[Any], request: Request, start: Start, locate: Locate) -> list[Any]:
     to_host = request_at("numpy", {"sync": request.options.sync})
-    return parts._replace(indices=tuple([convert(each, to_host) for each in parts.indices]))
+    return start(arrays, to_host, locate, f"to_{request.backend.name}").finish()
 
 
-def _each(parts: Parts, requests: tuple[Request, Request], action: Convert) -> list[Any]:
-    """The values, and then the indices."""
-    results: list[Any] = []
+def _with_host_indices(parts: Parts, request: Request, start: Start) -> Parts:
+    return parts._replace(indices=tuple(_to_host(parts.indices, request, start, _IN_INDICES)))
+
+
+def _in_part(name: str, error: BridgeError, n: int = 0) -> BridgeError:
+    cause = str(error).replace("Leave out dtype=, or pass", "Pass") if name == "indices" else error
+    return type(error)(f"in the {name} of a sparse array: {cause}")
+
+
+_IN_VALUES, _IN_INDICES = functools.partial(_in_part, "values"), functools.partial(_in_part, "indices")
+
+
+def _plan_part(x: Any, request: Request, locate: Locate) -> Plan:
     try:
-        results.append(action(parts.values, requests[0]))
-        for each in parts.indices:
-            results.append(action(each, requests[1]))
+        return prepare(x, request).explain()
     except BridgeError as error:
-        cause = str(error).replace("Leave out dtype=, or pass", "Pass") if results else error
-        raise type(error)(f"in the {'indices' if results else 'values'} of a sparse array: {cause}") from error
-    return results
+        raise locate(error, 0) from error
 
 
-def _assemble(target: Kit, parts: Parts, arrays: list[Any], like: Any) -> Any:
+def _assemble(target: SparseAdapter, parts: Parts, arrays: list[Any], like: Any) -> Any:
     try:
         return target.assemble(Parts(parts.format, parts.shape, arrays[0], tuple(arrays[1:]), parts.canonical), like)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -104,43 +111,25 @@ def _assemble(target: Kit, parts: Parts, arrays: list[Any], like: Any) -> Any:
         ) from error
 
 
-def _kind_of(parts: Parts) -> tuple[Any, ...]:
-    """All that `Converting` goes by, for valid and canonical parts from SciPy."""
-    is_large = max(*parts.shape, len(parts.values)) >= 2**31
-    return parts.format, parts.values.dtype, parts.values.ndim, parts.indices[-1].dtype, is_large
-
-
-def convert_as_before(x: Any, source: Kit, request: Request, convert: Convert) -> Any:
-    """The result, if `Converting` passed the parts of such an array on as they were, and these are sound. Or None."""
-    if source.name != "scipy" or x.format not in COMPRESSED or len(x.shape) != 2:
-        return None
-    parts = source.split(x)
-    requests, target = request.for_parts.get(_kind_of(parts)), request.backend._sparse()
-    if requests is None or target is None or _entries.fault_in(parts, len(parts.values), source.pads):
-        return None
-    return _assemble(target, parts._replace(canonical=True), _each(parts, requests, convert), None)
-
-
 class Converting:
-    """To the target's sparse type."""
+    """A sparse array on its way to the target's sparse type."""
 
-    def __init__(self, x: Any, source: Kit, request: Request, convert: Convert) -> None:
-        target = request.backend._sparse()
+    def __init__(self, x: Any, source: SparseAdapter, request: Request, start: Start) -> None:
+        target = request.backend._sparse_adapter()
         if target is None:
             problem = f"{request.backend.name} cannot be given a sparse array. Pass sparse=False to make it dense."
             raise unholdable(UnsupportedArrayError(problem))
-        self._x, self._source, self._target, self._convert = x, source, target, convert
-        self._asked = request
+        self._x, self._source, self._target, self._start = x, source, target, start
         self._request = request.variant(sparse=None, unsupported="raise", order="C")
         self._sample = sample = prepare(source.values_of(x), self._request.variant(copy=None, order="K"))
         self._stays = source is target and sample.recipe.route == "identity" and not request.options.copy
         self._stays &= request.options.writable is None
         if target.dtypes is not None and _dtypes.name_of(sample.dtype) not in target.dtypes and not self._stays:
-            can = sample.goal.capabilities._replace(name=f"{target.name}'s sparse type", dtypes=target.dtypes)
+            can = sample.target.capabilities._replace(name=f"{target.name}'s sparse type", dtypes=target.dtypes)
             asked = request.options.dtype_asked_for(sample.view.info.dtype)
             raise _casts.cannot_hold(sample.view.info.dtype, can, request.options._replace(dtype=asked))
-        if not (sample.view.origin.device.is_host and sample.goal.device.is_host):
-            self._request = self._request.variant(device=sample.goal.device)  # also for parts built on the host
+        if not (sample.view.state.device.is_host and sample.target.device.is_host):
+            self._request = self._request.variant(device=sample.target.device)  # also for parts built on the host
         self._causes: list[str] = []
         self._new_values = self._new_indices = self._reads_indices = False
 
@@ -151,20 +140,20 @@ class Converting:
 
     def _arrange(self, may_wait: bool) -> Parts:
         """The parts as the target needs them, but still in the source's framework or in NumPy."""
-        source, target, origin = self._source, self._target, self._sample.view.origin
+        source, target, state = self._source, self._target, self._sample.view.state
         parts = source.split(self._x)
         if parts.rebuilt:
             self._note(parts.rebuilt, values=False)
-        if source is target and origin.name != "numpy":
+        if source is target and state.name != "numpy":
             return parts
         format = parts.format if parts.format in COMPRESSED and target.compresses else target.coo
         is_hybrid, expands = len(parts.values.shape) > 1, parts.format in COMPRESSED and format != parts.format
-        if parts.canonical and not (origin.device.is_host or is_hybrid or expands):
+        if parts.canonical and not (state.device.is_host or is_hybrid or expands):
             return self._lay_out(parts, format, source.stack)
         self._reads_indices = True
         if not may_wait and not all(map(self._is_here, (parts.values, *parts.indices))):
             return parts
-        host = _on_host(parts, self._request, self._convert)
+        host = _with_host_indices(parts, self._request, self._start)
         fault = _entries.fault_in(host, parts.values.shape[0], source.pads)
         # Duplicates mean their sum, which a cast must come after.
         lenient = not (format in COMPRESSED or target.needs_canonical_coo or self._casts())
@@ -173,7 +162,7 @@ class Converting:
             cause = "its dense axes become sparse" if is_hybrid else f"{target.name} needs COO, in the order of rows"
         if cause:
             self._note(cause, values=True)
-            values = self._convert(parts.values, request_at("numpy", {"sync": self._request.options.sync}))
+            values = _to_host([parts.values], self._request, self._start, _IN_VALUES)[0]
             return _entries.rebuild(host._replace(values=values), format)
         return self._lay_out(
             (parts if format == parts.format else host)._replace(canonical=not fault), format, np.stack
@@ -196,12 +185,12 @@ class Converting:
         return parts._replace(format=format, indices=_entries.lay_out(axes, format, stack))
 
     def _index_dtype(self, parts: Parts) -> DType | None:
-        if self._source is self._target and self._sample.view.origin.name != "numpy":
+        if self._source is self._target and self._sample.view.state.name != "numpy":
             return None
         largest = max(*parts.shape, parts.values.shape[0] if parts.format in COMPRESSED else 0)
         held = [name for name in self._target.index_dtypes(parts.format) if name == "int64" or largest < 2**31]
         if not held:
-            remedy = self._sample.goal.capabilities.narrowing_remedy
+            remedy = self._sample.target.capabilities.narrowing_remedy
             raise LossyConversionError(
                 f"the indices of this sparse array reach {largest}, and {self._target.name} holds them in 32 bits. "
                 f"{remedy + ', or convert' if remedy else 'Convert'} it in slices."
@@ -222,24 +211,21 @@ class Converting:
         if self._stays:
             return self._x
         parts = self._arrange(may_wait=True)
-        requests = self._requests(parts)
-        if self._source.name == "scipy" and self._source is not self._target and not self._causes:
-            self._asked.remember_for_parts(_kind_of(parts), requests)
+        (for_values, for_indices), op = self._requests(parts), f"to_{self._request.backend.name}"
+        values = self._start([parts.values], for_values, _IN_VALUES, op)
+        indices = self._start(parts.indices, for_indices, _IN_INDICES, op)
         like = self._x if self._source is self._target else None
-        return _assemble(self._target, parts, _each(parts, requests, self._convert), like)
+        return _assemble(self._target, parts, [*values.finish(), *indices.finish()], like)
 
     def explain(self) -> Plan:
         parts = self._source.split(self._x) if self._stays else self._arrange(may_wait=False)
-        if self._stays:
-            plans = [
-                _plan_of(prepare(each, self._request.variant(order="K", dtype=None, by_kind=())))
-                for each in (parts.values, *parts.indices)
-            ]
-        else:
-            plans = [_plan_of(job) for job in _each(parts, self._requests(parts), prepare)]
+        as_they_are = self._request.variant(order="K", dtype=None, by_kind=())
+        for_values, for_indices = (as_they_are, as_they_are) if self._stays else self._requests(parts)
+        plans = [_plan_part(parts.values, for_values, _IN_VALUES)]
+        plans += [_plan_part(each, for_indices, _IN_INDICES) for each in parts.indices]
         names = ["values", *["indices"] * len(parts.indices)]
         found = [f"for its {name}, {why}" for name, plan in zip(names, plans, strict=True) for why in plan.reasons]
-        waits = {plan.syncs for plan in plans} | {self._reads_indices and not self._sample.view.origin.device.is_host}
+        waits = {plan.syncs for plan in plans} | {self._reads_indices and not self._sample.view.state.device.is_host}
         copies = max(plan.copies for plan in plans) + bool(self._causes)
         return Plan(
             self._source.name,
@@ -252,7 +238,3 @@ class Converting:
             max(plans, key=lambda plan: plan.copies).route,
             tuple(dict.fromkeys([*self._causes, *found])),
         )
-
-
-def conversion(x: Any, source: Kit, request: Request, convert: Convert) -> Converting | Densifying:
-    return (Converting if request.options.sparse else Densifying)(x, source, request, convert)

@@ -11,8 +11,9 @@ from typing import Any
 
 from .._core._imports import load
 from .._core._protocol import Backend
+from .._core._view import View
+from .._plan._recipe import Recipe
 from . import _events, _policy
-from ._steps import Job
 
 _NOTICEABLE_SECONDS = 1e-3
 
@@ -53,29 +54,35 @@ def _had_work(wait: Callable[[], None]) -> bool:
     return seconds > 4 * noise + 2 * rivals * sys.getswitchinterval()
 
 
-def settle(jobs: Sequence[Job], op: str) -> bool:
-    """Apply the policy, once, to jobs that may wait. Returns whether the host waits for them."""
-    unknown, mode = [], _policy.sync_mode(jobs[0].goal.options.sync)
-    for job in jobs:
-        view = job.view
-        ready = False if job.recipe.syncs else view.backend.is_ready(view.held)
-        if ready is False:
-            _policy.report_sync(mode, op, view.info.backend, job.recipe.leaves_device)
-            return True
-        if ready is None:
-            unknown.append(view)
-    waited = [view for view in unknown if timed_wait(view.backend, view.held)]
-    if waited:
-        _policy.report_sync(mode, op, waited[0].info.backend, False)
-        return True
-    return (mode != "allow" or bool(_events.observers)) and _settle_uploads(jobs, mode, op)
+class Waits:
+    """The waits of one call, to which the policy is applied once."""
 
+    def __init__(self, op: str, sync: str | None) -> None:
+        self._op, self._sync, self._is_nested = op, sync, _events.state.quiet
+        self.happened = False
 
-def _settle_uploads(jobs: Sequence[Job], mode: str, op: str) -> bool:
-    goals = {id(job.goal): job.goal for job in jobs if job.recipe.upload_waits}
-    for goal in goals.values():
-        idle = goal.backend._is_idle(goal.device)
-        if idle is False or (idle is None and _had_work(functools.partial(goal.backend._drain, goal.device))):
-            _policy.report_blocking_upload(mode, op, goal.backend.name)
-            return True
-    return False
+    def report(self, backend: str, blocker: str) -> None:
+        """Say that the host is about to wait. It raises under sync="raise"."""
+        if not (self.happened or self._is_nested):
+            self.happened = True
+            _policy.report_sync(_policy.sync_mode(self._sync), self._op, backend, blocker)
+
+    def foresee(self, planned: Sequence[tuple[Recipe, View, Backend]]) -> None:
+        """Find out whether recipes that may wait really will, each with its source and its target."""
+        if self._is_nested or (_policy.sync_mode(self._sync) == "allow" and not _events.observers):
+            return
+        unknown = []
+        for recipe, view, _ in planned:
+            ready = False if recipe.syncs else view.backend.is_ready(view.held)
+            if ready is False:
+                return self.report(view.state.name, "download" if recipe.leaves_device else "work")
+            if ready is None:
+                unknown.append(view)
+        if waited := [view for view in unknown if timed_wait(view.backend, view.held)]:
+            return self.report(waited[0].state.name, "work")
+        uploads = {recipe.device[:2]: (recipe.device, target) for recipe, _, target in planned if recipe.upload_waits}
+        for device, target in uploads.values():
+            streams = target._stream_hooks()
+            idle = streams.is_idle(device)
+            if idle is False or (idle is None and _had_work(functools.partial(streams.drain, device))):
+                return self.report(target.name, "upload")

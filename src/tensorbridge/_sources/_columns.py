@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core._dtypes import NDArray
-from .._core._hooks import Glance
+from .._core._hooks import FastRead
 from .._core._view import reraise
 from . import _protocols
 
@@ -73,7 +73,7 @@ def _rows(x: Any, kind: Any) -> NDArray:
     return tensors.transpose(0, *(axis + 1 for axis in kind.permutation)) if kind.permutation else tensors
 
 
-def read_arrow(x: Any) -> Glance | None:
+def read_arrow(x: Any) -> FastRead | None:
     kind = x.type
     if arrow_has_nulls(x):
         raise _protocols.nulls_error(x)
@@ -88,13 +88,13 @@ def read_arrow(x: Any) -> Glance | None:
     return "built" if rows.flags.writeable else "readonly", rows  # Arrow's own memory is never writable
 
 
-def read_polars(x: Any) -> Glance | None:
+def read_polars(x: Any) -> FastRead | None:
     if polars_has_nulls(x):
         raise _protocols.nulls_error(x)
     return _protocols.read(False, x)
 
 
-def read_pandas(x: Any) -> Glance | None:
+def read_pandas(x: Any) -> FastRead | None:
     if pandas_has_nulls(x):
         raise _protocols.nulls_error(x)
     if _has_fixed_rows(getattr(x.dtype, "pyarrow_dtype", None)):

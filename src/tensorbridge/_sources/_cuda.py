@@ -49,7 +49,7 @@ def _wrap(x: Any, carrier: Backend) -> tuple[Any, bool]:
         if carrier.name == "torch":
             _refuse_reversed(x, interface.get("strides"))
         owner = [x]
-        wrapped = carrier._from_cuda_interface(owner, interface)  # type: ignore[attr-defined]
+        wrapped = carrier._stream_hooks().from_cuda_interface(owner, interface)  # type: ignore[attr-defined]
         owner[0] = leases.Lease(x, carrier, carrier.device_of(wrapped))  # only now is the device known
         return wrapped, bool(interface["data"][1])
     device = Device("cuda", x.__dlpack_device__()[1])

@@ -16,7 +16,7 @@ import numpy as np
 from .._core._devices import Device
 from .._core._dtypes import NDArray
 from .._core._errors import LossyConversionError, UnsupportedArrayError, unholdable
-from .._core._hooks import Glance
+from .._core._hooks import FastRead
 from .._core._memory import MAX_DIMS
 from .._core._protocol import ArrayInfo, Backend, Capabilities
 from .._core._view import Reader, View, reraise
@@ -58,30 +58,33 @@ def _listed(x: Any) -> list[Any]:
         reraise(x, error)
 
 
-def through_list(kind: type, read: Callable[[Any], Glance | None]) -> Callable[[Any], Glance | None]:
+def through_list(kind: type, read: Callable[[Any], FastRead | None]) -> Callable[[Any], FastRead | None]:
     return (lambda x: read(_listed(x))) if _is_listed_first(kind) else read
 
 
-def fast_reader(kind: type, reader_of: ItemReader) -> Callable[[Any], Glance | None]:
+def fast_reader(kind: type, reader_of: ItemReader, target: Backend | None = None) -> Callable[[Any], FastRead | None]:
     if _is_listed_first(kind):
-        return through_list(kind, fast_reader(list, reader_of))
-    read = _reader(kind, reader_of)
+        return through_list(kind, fast_reader(list, reader_of, target))
+    read = _reader(kind, reader_of, target)
     return functools.partial(accelerator.read_numbers, read) if accelerator and np.int_ is np.int64 else read
 
 
-def _reader(kind: type, reader_of: ItemReader) -> Callable[[Any], Glance | None]:
+def _reader(kind: type, reader_of: ItemReader, target: Backend | None) -> Callable[[Any], FastRead | None]:
     if not issubclass(kind, SEQUENCES) or kind is range:
-        return lambda x: ("built", _build(x, may_round=kind is range))
+        return lambda x: FastRead("built", _build(x, may_round=kind is range))
+
+    tape = None if target is None else target._tape_hooks()
 
     def peek(item: Any) -> Any:
         reader = reader_of(item)
         if reader is None:
             return item
-        if (reader.owned and reader.backend._is_differentiated(item)) or (values := reader.peek(item)) is None:
+        is_followed = tape is not None and reader.owned and reader.backend is target and tape.is_differentiated(item)
+        if is_followed or (values := reader.peek(item)) is None:
             raise _UnfinishedError
         return values
 
-    def read(x: Any) -> Glance | None:
+    def read(x: Any) -> FastRead | None:
         leaves, kinds = x, set(map(type, x))
         if kinds <= _NESTED:
             leaves, kinds = _deepest_level(x)
@@ -92,18 +95,20 @@ def _reader(kind: type, reader_of: ItemReader) -> Callable[[Any], Glance | None]
                 return None
             kinds = set(map(type, x))
         alike = len(set(map(_dtype_of, leaves))) == 1 if kinds == _ARRAYS else kinds <= _NEVER_ROUNDED
-        return "built", _build(x, not alike)
+        return FastRead("built", _build(x, not alike))
 
     return read
 
 
-def read_as_floats(read: Callable[[Any], Glance | None], x: Any) -> Glance | None:
+def read_as_floats(read: Callable[[Any], FastRead | None], x: Any) -> FastRead | None:
     """For a caller who asks for floats, and so for any rounding of integers."""
     try:
         return read(x)
     except LossyConversionError as refusal:
         try:
-            return "built", np.array(x, complex if any(isinstance(item, complex) for item in _flat(x)) else float)
+            return FastRead(
+                "built", np.array(x, complex if any(isinstance(item, complex) for item in _flat(x)) else float)
+            )
         except OverflowError:
             raise refusal from None
 
@@ -219,18 +224,18 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None) -> 
         reader = reader_of(item)
         if reader is None:
             return item
-        views.append(view := reader.view(item, reader.glance(item)))
+        views.append(view := reader.open(item))
         return view
 
     def is_followed(view: View) -> bool:
-        return view.backend is target and (view.info.traced or view.backend._is_differentiated(view.array))
+        return view.backend is target and (view.info.traced or view.backend._tape_hooks().is_differentiated(view.array))
 
     stack = _Stack(_map_items(x, open_item), views)
     followed = [view for view in views if is_followed(view)]
     for view in views:
         if view.info.refusal is not None and view not in followed:
             raise view.info.refusal
-    loss = next((view.origin.loss for view in views if view.origin.loss), None)
+    loss = next((view.state.loss for view in views if view.state.loss), None)
     if target is None or not followed:
         return View(_STACKS, stack, stack, _STACKS.describe(stack), loss)
 
@@ -239,7 +244,7 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None) -> 
 
     # Only the framework's own operation carries a gradient, or a trace, into the result.
     try:
-        stacked = target._stack(_map_items(stack.items, unopened), followed[0].array)
+        stacked = target._constructor_hooks().stack(_map_items(stack.items, unopened), followed[0].array)
     except Exception as error:
         reraise(x, error)
     return _made_by(target, stacked, loss)
@@ -247,7 +252,8 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None) -> 
 
 def open_size(tracer: Backend, x: Any) -> View:
     """Asking a symbolic size for its value would fix it for good."""
-    return _made_by(tracer, tracer._size_as_array(x))
+    as_array: Any = tracer._constructor_hooks().size_converter(type(x))
+    return _made_by(tracer, as_array(x))
 
 
 def _made_by(backend: Backend, made: Any, loss: str | None = None) -> View:

@@ -10,7 +10,7 @@ import numpy as np
 from .._core import _copy, _dtypes, _memory
 from .._core._dtypes import DType, NDArray
 from .._core._errors import LossyConversionError
-from .._core._hooks import Glance
+from .._core._hooks import FastRead
 from .._core._options import Options
 from .._core._protocol import Backend
 
@@ -25,18 +25,20 @@ def _is_numbers(x: Any) -> bool:
     return NUMBERS.issuperset(map(type, x)) or all(map(_is_numbers, x))
 
 
-def read(exactly: Callable[[Any], Glance | None], target: Backend, options: Options, x: Any) -> Glance | None:
-    glance = exactly(x)
-    if glance is None or not (type(x) in NUMBERS or _is_numbers(x)):
-        return glance
-    values = glance[1]
+def read(exactly: Callable[[Any], FastRead | None], target: Backend, options: Options, x: Any) -> FastRead | None:
+    fast_read = exactly(x)
+    if fast_read is None or not (type(x) in NUMBERS or _is_numbers(x)):
+        return fast_read
+    values = fast_read[1]
     asked = options.dtype_asked_for(values.dtype)
     if asked is not None:
         if asked.kind in "iu" and values.dtype.kind in "iu" and values.size:
             _check_range(values, asked)
-        return glance
-    name = target._literal_dtypes().get(_dtypes.name_of(values.dtype)) if options.literals == "native" else None
-    return glance if name is None else ("built", _cast(values, _dtypes.resolve(name)))
+        return fast_read
+    if options.literals != "native":
+        return fast_read
+    name = target._constructor_hooks().literal_dtypes().get(_dtypes.name_of(values.dtype))
+    return fast_read if name is None else FastRead("built", _cast(values, _dtypes.resolve(name)))
 
 
 def _cast(values: NDArray, dtype: DType) -> NDArray:

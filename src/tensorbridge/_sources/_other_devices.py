@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._core import _dlpack, _dtypes
-from .._core._devices import Device
+from .._core._devices import Device, no_such_device
 from .._core._dtypes import NDArray
 from .._core._errors import DeviceError
 from .._core._protocol import ArrayInfo, Backend, Capabilities
@@ -45,7 +45,7 @@ class _Downloader(Backend):
             ) from error
 
     def adopt(self, view: NDArray, device: Device) -> Any:
-        raise self._no_such_device(device, [])
+        raise no_such_device(self.name, device, [])
 
 
 _DOWNLOADER = _Downloader()

@@ -13,7 +13,7 @@ import numpy as np
 from .._core import _dlpack, _meaning
 from .._core._dtypes import NDArray
 from .._core._errors import UnsupportedArrayError, unholdable
-from .._core._hooks import Glance, checked
+from .._core._hooks import FastRead, checked
 from .._core._protocol import foreign_kind, refusal
 from .._core._sparse import sparse_refusal
 from .._core._text import type_name
@@ -47,7 +47,7 @@ def packages_of(kind: type) -> set[str]:
     return {str(base.__module__).partition(".")[0] for base in kind.__mro__}
 
 
-def fast_reader(x: object) -> Callable[[Any], Glance | None]:
+def fast_reader(x: object) -> Callable[[Any], FastRead | None]:
     if "dask" in packages_of(type(x)) and hasattr(type(x), "chunks") and hasattr(type(x), "compute"):
         return _read_lazy
     if type(x) in (memoryview, array.array, bytes, bytearray):
@@ -60,7 +60,7 @@ def fast_reader(x: object) -> Callable[[Any], Glance | None]:
     return functools.partial(read, True)
 
 
-def _read_lazy(x: Any) -> Glance:
+def _read_lazy(x: Any) -> FastRead:
     """Its `__array__` drops a mask, and asking twice would compute twice."""
     try:
         return read_method(lambda: np.asanyarray(x.compute()), asks_once=True, spelling="x.compute()")
@@ -68,14 +68,14 @@ def _read_lazy(x: Any) -> Glance:
         reraise(x, error)
 
 
-def _read_buffer(x: Any) -> Glance:
+def _read_buffer(x: Any) -> FastRead:
     try:
         return "writable", memoryview(x)
     except Exception as error:
         reraise(x, error)
 
 
-def read(may_be_buffer: bool, x: Any) -> Glance | None:
+def read(may_be_buffer: bool, x: Any) -> FastRead | None:
     """None if `x` is on a device."""
     # The protocols of these two kinds succeed, and silently give something else.
     if hasattr(x, "nnz") and (hasattr(x, "toarray") or hasattr(x, "todense")):
@@ -109,14 +109,14 @@ def nulls_error(x: object) -> UnsupportedArrayError:
     )
 
 
-def _read_dlpack(x: Any) -> Glance | None:
+def _read_dlpack(x: Any) -> FastRead | None:
     if not hasattr(x, "__dlpack_device__"):
         return None if hasattr(x, "__cuda_array_interface__") else ("writable", _dlpack.consume(_dlpack.request(x)))
     device = x.__dlpack_device__()[0]
     return ("writable", _dlpack.view_of(x)) if device in _dlpack.HOST_TYPES else None
 
 
-def _read_as_numpy(x: Any, may_be_buffer: bool, failure: Exception | None) -> Glance:
+def _read_as_numpy(x: Any, may_be_buffer: bool, failure: Exception | None) -> FastRead:
     interface = getattr(x, "__array_interface__", None)
     if interface is not None:
         if interface.get("mask") is not None and not np.all(interface["mask"]):  # here True marks what is valid
@@ -155,7 +155,7 @@ def read_method(
     keeps_no_copies: bool = False,
     asks_once: bool = False,
     spelling: str = "np.asanyarray(x)",
-) -> Glance:
+) -> FastRead:
     """Whether the method copies is found from who else holds its result, or by asking twice: many cannot say."""
     first, references, owner_references = _call_and_count(method)
     if type(first) is not np.ndarray:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .._core import _dlpack, _dtypes, _meaning
-from .._core._errors import BridgeError, UnsupportedArrayError, is_unholdable
-from .._core._hooks import Glance
-from .._core._options import Options
+from .._core import _dlpack, _meaning
+from .._core._errors import UnsupportedArrayError
 from .._core._protocol import Backend
 from .._core._text import type_name
-from .._core._view import Reader, View, host_origins
+from .._core._view import Reader, View, host_states
 from ..backends import _registry
-from . import _cuda, _literals, _native_dtypes, _other_devices, _protocols, _sparse, _tables, _wrappers
+from . import _cuda, _literals, _other_devices, _protocols, _tables, _wrappers
 
 _MAX_TYPES = 1024
 _by_type: dict[type, Reader] = {}
@@ -41,29 +39,38 @@ def _choose(x: Any) -> Reader:
 def _choose_for_values(x: Any) -> Reader:
     kind, owner = type(x), _registry.find(x)
     if owner is not None:
-        fast, origins = owner.fast_reader(kind), host_origins(owner.name, owner.name, "it is a scalar")
-
-        def full(x: Any) -> View:
-            return View(owner, x, *owner._hold_and_describe(x))
-
-        return Reader(fast, origins, owner._dlpack_exchange(), False, True, full, owner, True)
-
+        return Reader(
+            backend=owner,
+            full=lambda x: View(owner, x, *owner._hold_and_describe(x)),
+            fast=owner.fast_reader(kind),
+            states=host_states(owner.name, owner.name, "it is a scalar"),
+            exchange=owner._traits(kind).exchange,
+            owned=True,
+            is_array=True,
+        )
     if (tracer := _tracer_of(kind)) is not None:
-        return Reader(None, {}, None, False, False, functools.partial(_literals.open_size, tracer), tracer, False)
+        return Reader(backend=tracer, full=functools.partial(_literals.open_size, tracer))
     hub, is_array = _registry.get("numpy"), _protocols.type_has_protocol(kind)  # type: ignore[arg-type]
     if _literals.is_literal(kind) and not is_array:
-        origins = host_origins("python", hub.name, _literals.OBSTACLE)
-        fast, stack = _literals.fast_reader(kind, _item_reader), functools.partial(_literals.open_stack, _item_reader)
-        return Reader(fast, origins, None, False, False, stack, hub, False)
-    origins = host_origins(_protocols.name_of(x), hub.name, f"a {type_name(x)} has to build an array to give one")
-    fast = _tables.fast_reader(x) or _protocols.fast_reader(x)
-    return Reader(fast, origins, None, False, is_array, _open_on_device, hub, False)
+        return Reader(
+            backend=hub,
+            full=functools.partial(_literals.open_stack, item_reader),
+            fast=_literals.fast_reader(kind, item_reader),
+            states=host_states("python", hub.name, _literals.OBSTACLE),
+        )
+    return Reader(
+        backend=hub,
+        full=_open_on_device,
+        fast=_tables.fast_reader(x) or _protocols.fast_reader(x),
+        states=host_states(_protocols.name_of(x), hub.name, f"a {type_name(x)} has to build an array to give one"),
+        is_array=is_array,
+    )
 
 
 def _tracer_of(kind: type) -> Backend | None:
     """The backend for which `kind` is a symbolic size."""
     name = _registry.PACKAGES.get(str(kind.__module__).partition(".")[0])
-    return _registry.get(name) if name and _registry.get(name)._is_size(kind) else None
+    return _registry.get(name) if name and _registry.get(name)._constructor_hooks().size_converter(kind) else None
 
 
 def _open_on_device(x: Any) -> View:
@@ -71,56 +78,14 @@ def _open_on_device(x: Any) -> View:
     return _cuda.open_on_cuda(x) if on_cuda else _other_devices.open_elsewhere(x)
 
 
-def _item_reader(x: object) -> Reader | None:
+def item_reader(x: object) -> Reader | None:
+    """The reader of an item in a list; None for what is not an array."""
     reader = reader_of(x)
-    return reader if reader.is_array or reader.backend._is_size(type(x)) or _protocols.has_protocol(x) else None
+    return reader if reader.is_array or _tracer_of(type(x)) or _protocols.has_protocol(x) else None
 
 
 def open_view(x: Any) -> View:
-    reader = reader_of(x)
-    return reader.view(x, reader.glance(x))
-
-
-def for_target(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
-    """How what no backend owns is read depends a little on where it is going, and on the options."""
-    if reader.owned:
-        return reader
-    keeps = options.unsupported == "keep"
-    if _sparse.matrix_backend(kind) and options.sparse is not None:
-        return reader._replace(fast=None, is_array=True)
-    if keeps and (kind is type(None) or _sparse.matrix_backend(kind)):
-        reader = reader._replace(as_is=True)
-    if not reader.is_array and _literals.is_literal(kind):
-        reader = _for_literals(reader, kind, target, options)
-    elif options.literals and reader.backend._is_size(kind):
-        reader = reader._replace(is_array=True)
-    return _refusing_late(reader) if keeps else reader
-
-
-def _for_literals(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
-    fast: Any = reader.fast
-    asked = options.dtype_asked_for(_dtypes.resolve("int64"))
-    if asked is not None and _dtypes.is_inexact(asked):
-        fast = functools.partial(_literals.read_as_floats, fast)
-    if options.literals:
-        fast = _literals.through_list(kind, functools.partial(_native_dtypes.read, fast, target, options))
-    is_leaf = bool(options.literals) and issubclass(kind, int | float | complex)
-    stack = functools.partial(_literals.open_stack, _item_reader, target=target)
-    return reader._replace(fast=fast, full=stack, is_array=is_leaf)
-
-
-def _refusing_late(reader: Reader) -> Reader:
-    """The accelerator would raise a fast reader's refusal. The executor, which calls `full`, can keep the object."""
-
-    def fast(x: Any) -> Glance | None:
-        try:
-            return reader.glance(x)
-        except BridgeError as error:
-            if is_unholdable(error):
-                return None
-            raise
-
-    return reader._replace(fast=fast, full=lambda x: reader.view(x, reader.glance(x)))
+    return reader_of(x).open(x)
 
 
 def is_array(x: object, /) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .._core._sparse import Kit
+from .._core._sparse import SparseAdapter
 from ..backends import _registry
 
 _BACKENDS = {"scipy": "numpy", "cupyx": "cupy"}
@@ -24,9 +24,10 @@ def _matrix_backend(kind: Any) -> str | None:
     return next((_BACKENDS[package] for package in packages if package in _BACKENDS), None)
 
 
-def kit_of(x: object) -> Kit | None:
+def adapter_of(x: object) -> SparseAdapter | None:
     """None unless `x` is sparse."""
     if name := matrix_backend(type(x)):
-        return _registry.get(name)._sparse()
+        return _registry.get(name)._sparse_adapter()
     owner = _registry.find(x)
-    return owner._sparse() if owner is not None and owner._is_sparse(x) else None
+    adapter = None if owner is None else owner._sparse_adapter()
+    return adapter if adapter is not None and adapter.holds(x) else None

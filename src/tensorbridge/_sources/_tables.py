@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core._errors import LossyConversionError
-from .._core._hooks import Glance
+from .._core._hooks import FastRead
 from .._core._text import type_name
 from .._core._view import reraise
 from . import _columns, _exactness, _protocols
@@ -18,7 +18,7 @@ _NUMBERS = "biufc"
 _PLAIN_IN_POLARS = {"Float32", "Float64", *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))}
 
 
-def fast_reader(x: Any) -> Callable[[Any], Glance | None] | None:
+def fast_reader(x: Any) -> Callable[[Any], FastRead | None] | None:
     kind = type(x)
     packages = _protocols.packages_of(kind) if _protocols.type_has_protocol(kind) else ()  # type: ignore[arg-type]
     if "pandas" in packages and hasattr(kind, "isna"):
@@ -36,32 +36,32 @@ def fast_reader(x: Any) -> Callable[[Any], Glance | None] | None:
     return None
 
 
-def _read_series(x: Any) -> Glance | None:
+def _read_series(x: Any) -> FastRead | None:
     return ("writable", x.__array__()) if isinstance(x.dtype, np.dtype) else _columns.read_pandas(x)
 
 
-def _read_frame(x: Any) -> Glance:
+def _read_frame(x: Any) -> FastRead:
     """Going through a frame's columns takes many times as long as reading it, so the values are asked first."""
     try:
-        access, values = glance = _protocols.read_method(x.to_numpy, keeps_no_copies=True)
+        access, values = fast_read = _protocols.read_method(x.to_numpy, keeps_no_copies=True)
     except Exception as error:
         reraise(x, error)
     kind = values.dtype.kind
     if kind in "biu" or (kind in "fc" and (access != "built" or _exactness.is_small(values))):
-        return glance
+        return fast_read
     columns = [column for _, column in x.items()]
     if any(map(_columns.pandas_has_nulls, columns)):
         raise _protocols.nulls_error(x)
     if kind == "O" and columns and all(column.dtype.kind in _NUMBERS for column in columns):
         # pandas has no common dtype for booleans and numbers, or for its nullable columns.
         arrays = [column.to_numpy(getattr(column.dtype, "numpy_dtype", None)) for column in columns]
-        glance = "built", np.array(arrays, functools.reduce(np.promote_types, (each.dtype for each in arrays))).T
-    if glance[1].dtype.kind in "fc":
+        fast_read = "built", np.array(arrays, functools.reduce(np.promote_types, (each.dtype for each in arrays))).T
+    if fast_read[1].dtype.kind in "fc":
         _check_integers(columns, x)
-    return glance
+    return fast_read
 
 
-def _read_polars(x: Any) -> Glance:
+def _read_polars(x: Any) -> FastRead:
     """The usual frame has one type of number, and needs no look at each column."""
     types = x.dtypes
     is_plain = len(set(types)) == 1 and str(types[0]) in _PLAIN_IN_POLARS
@@ -70,7 +70,7 @@ def _read_polars(x: Any) -> Glance:
     return _values_of(x)
 
 
-def _values_of(x: Any) -> Glance:
+def _values_of(x: Any) -> FastRead:
     """Arrow and polars lend their own memory only for reading, so a writable result needs no second look."""
     first = [x.__array__()]
     if first[0].flags.writeable:
@@ -78,19 +78,19 @@ def _values_of(x: Any) -> Glance:
     return _protocols.read_method(lambda: first.pop() if first else x.__array__())
 
 
-def _read_table(x: Any, columns: Sequence[Any], types: Sequence[Any], has_nulls: Callable[[Any], bool]) -> Glance:
+def _read_table(x: Any, columns: Sequence[Any], types: Sequence[Any], has_nulls: Callable[[Any], bool]) -> FastRead:
     if any(map(has_nulls, columns)):
         raise _protocols.nulls_error(x)
     try:
-        glance = _values_of(x)
+        fast_read = _values_of(x)
     except Exception as error:
         _check_kinds(columns, types, x)
         reraise(x, error)
-    if glance[1].dtype.kind not in "OV":
+    if fast_read[1].dtype.kind not in "OV":
         _check_kinds(columns, types, x)
-    if glance[1].dtype.kind in "fc" and not _exactness.is_small(glance[1]):
+    if fast_read[1].dtype.kind in "fc" and not _exactness.is_small(fast_read[1]):
         _check_integers(columns, x)
-    return glance
+    return fast_read
 
 
 def _check_kinds(columns: Sequence[Any], types: Sequence[Any], table: object) -> None:

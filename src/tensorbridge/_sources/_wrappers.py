@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core import _meaning
-from .._core._hooks import Glance
+from .._core._hooks import FastRead
 from .._core._view import Reader, View, reraise
 from . import _protocols
 
@@ -43,9 +43,9 @@ def look_inside(reader: Reader, unwrap: Callable[[Any], Any], open_view: Callabl
         except Exception as error:
             reraise(x, error)
 
-    def fast(x: Any) -> Glance | None:
+    def fast(x: Any) -> FastRead | None:
         held = inner(x)
-        return ("writable", held) if type(held) is np.ndarray else None
+        return FastRead("writable", held) if type(held) is np.ndarray else None
 
     return reader._replace(fast=fast, full=lambda x: open_view(inner(x)))
 
@@ -57,14 +57,14 @@ def guard_meaning(reader: Reader) -> Reader:
         problem = _meaning.mask_error(x)
         if problem is not None and not reader.owned:
             raise problem
-        view = reader.view(x, reader.glance(x))
+        view = reader.open(x)
         info = view.info if problem is None else view.info._replace(refusal=problem)
         # NumPy's own subclasses come back from to_numpy as they are, unit and all. Others lose it even then.
         if not reader.owned and info.backend == "numpy":
             info = info._replace(backend=_protocols.name_of(x))
         return View(view.backend, view.array, view.held, info, _meaning.lost_unit(x))
 
-    def fast(x: Any) -> Glance | None:
-        return None if _meaning.mask_error(x) or _meaning.lost_unit(x) else reader.glance(x)
+    def fast(x: Any) -> FastRead | None:
+        return None if _meaning.mask_error(x) or _meaning.lost_unit(x) else reader.read_fast(x)
 
     return reader._replace(fast=fast, full=full)

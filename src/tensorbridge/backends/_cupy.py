@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
 from .._core import _dlpack, _dtypes, _memory
-from .._core._devices import Device
+from .._core._devices import Device, no_such_device
 from .._core._dtypes import DType, NDArray
-from .._core._hooks import Allocator, Blocker, Glance
+from .._core._feature_hooks import Arrivals, Background, Constructors, Streams, Tape
+from .._core._hooks import Allocator, Blocker, FastRead, FastReader, TypeTraits
 from .._core._imports import load
 from .._core._protocol import ArrayInfo, Backend, Capabilities
-from .._core._sparse import Kit
+from .._core._sparse import SparseAdapter
 
 _HAS_BFLOAT16 = int(cupy.__version__.split(".")[0]) >= 14 and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
 _HAS_CUDA_DRIVER = not cupy.cuda.runtime.is_hip
@@ -29,14 +30,16 @@ _CAPABILITIES = Capabilities(
     downloads_in_place=True,
     names_stream=_HAS_CUDA_DRIVER,
     uploads="blocking",
+    constant=True,
+    lives_on_host=False,
 )
 _current_stream = cupy.cuda.get_current_stream
 
 
-def _read_dense(x: Any) -> Glance | None:
+def _read_dense(x: Any) -> FastRead | None:
     """The export would garble other strides, and refuses other dtypes."""
     if x.size and x.dtype.kind in "biufc" and (x._c_contiguous or x._f_contiguous):
-        return "writable", x.__dlpack__(stream=-1)
+        return FastRead("writable", x.__dlpack__(stream=-1))
     return None
 
 
@@ -62,10 +65,78 @@ def _copy_on_device(x: Any, dtype: DType, order: str) -> Any:
     return out
 
 
+class _Tape(Tape):
+    def is_differentiated(self, x: Any) -> bool:
+        return False
+
+
+class _Constructors(Constructors):
+    def own_dtype(self, dtype: DType) -> DType:
+        return dtype
+
+
+class _Streams(Streams):
+    current_gpu = staticmethod(cupy.cuda.runtime.getDevice)
+
+    def is_idle(self, device: Device) -> bool:
+        if _HAS_CUDA_DRIVER:
+            return load(".._cuda._driver", __package__).is_idle(device.number, self.backend.consumer_stream(device))
+        with cupy.cuda.Device(device.number):
+            return bool(_current_stream().done)
+
+    def drain(self, device: Device) -> None:
+        with cupy.cuda.Device(device.number):
+            _current_stream().synchronize()
+
+    def owner(self, device: Device) -> object:
+        return _current_stream(device.number)
+
+    def from_cuda_interface(self, owner: object, interface: dict[str, Any]) -> Any:
+        # Built by hand, because cupy.asarray blocks the host on the producer's stream, and may copy.
+        dtype, shape = np.dtype(interface["typestr"]), interface["shape"]
+        if 0 in shape:
+            return cupy.empty(shape, dtype)
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(interface["data"][0], 0, owner), 0)
+        with memory.device:
+            if interface.get("stream") is not None:
+                event = cupy.cuda.Event(disable_timing=True)
+                cupy.cuda.runtime.eventRecord(event.ptr, interface["stream"])
+                _current_stream().wait_event(event)
+            return cupy.ndarray(shape, dtype, memory, interface.get("strides"))
+
+
+class _Background(Background):
+    def start_fetch(self, arrays: Sequence[Any]) -> Arrivals:
+        """For ROCm, and for dtypes that are not numbers."""
+        snapshots, events = [], []
+        for x in arrays:
+            with x.device:
+                snapshots.append(x.copy())
+                events.append(_current_stream().record())
+
+        def finish() -> list[NDArray]:
+            for event in events:
+                event.synchronize()
+            return [snapshot.get() for snapshot in snapshots]
+
+        return finish
+
+    def settings(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
+        if device is None:
+            return contextlib.nullcontext()
+        with cupy.cuda.Device(device.number):
+            _side_stream(device.number).wait_event(_current_stream().record())
+        return _on_side_stream(device.number)
+
+    def claim(self, x: Any, device: Device) -> Any:
+        # CuPy's pool would give the memory straight back to the stream that allocated it.
+        lease = load(".._cuda._leases", __package__).Lease(x, self.backend, device)
+        memory = cupy.cuda.UnownedMemory(x.data.mem.ptr, x.data.mem.size, lease, device.number)
+        return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, x.data.ptr - memory.ptr), x.strides)
+
+
 class CuPyBackend(Backend):
     name = "cupy"
-    _has_fixed_capabilities, _lives_on_host = True, False
-    _current_gpu = staticmethod(cupy.cuda.runtime.getDevice)
 
     def owns(self, x: object) -> bool:
         return isinstance(x, cupy.ndarray)
@@ -95,15 +166,15 @@ class CuPyBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> Any:
         return self.upload(view, device)
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         tells_layout = hasattr(kind, "_c_contiguous") and hasattr(kind, "_f_contiguous")  # `flags` builds an object
         return _read_dense if _HAS_CUDA_DRIVER and tells_layout else None
 
     def is_ready(self, x: Any) -> bool:
-        return self._is_idle(self.device_of(x))
+        return _Streams(self).is_idle(self.device_of(x))
 
     def wait(self, x: Any) -> None:
-        self._drain(self.device_of(x))
+        _Streams(self).drain(self.device_of(x))
 
     def assign(self, x: Any, value: Any) -> None:
         with x.device:
@@ -125,7 +196,7 @@ class CuPyBackend(Backend):
         except RuntimeError:  # no driver
             count = 0
         if device.kind != "cuda" or (device.number or 0) >= count or device.spread > 1:
-            raise self._no_such_device(device, [f"cuda:{n}" for n in range(count)])
+            raise no_such_device(self.name, device, [f"cuda:{n}" for n in range(count)])
         return Device("cuda", cupy.cuda.runtime.getDevice() if device.number is None else device.number)
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
@@ -182,70 +253,22 @@ class CuPyBackend(Backend):
     def adopt_dlpack(self, capsule: object, device: Device) -> Any:
         return cupy.from_dlpack(capsule)
 
-    def _is_idle(self, device: Device) -> bool:
-        if _HAS_CUDA_DRIVER:
-            return load(".._cuda._driver", __package__).is_idle(device.number, self.consumer_stream(device))
-        with cupy.cuda.Device(device.number):
-            return bool(_current_stream().done)
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(is_intact=True, is_ordinary=True)
 
-    def _drain(self, device: Device) -> None:
-        with cupy.cuda.Device(device.number):
-            _current_stream().synchronize()
+    def _tape_hooks(self) -> _Tape:
+        return _Tape(self)
 
-    def _stream_owner(self, device: Device) -> object:
-        return _current_stream(device.number)
+    def _constructor_hooks(self) -> _Constructors:
+        return _Constructors(self)
 
-    def _for_background(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        if device is None:
-            return contextlib.nullcontext()
-        with cupy.cuda.Device(device.number):
-            _side_stream(device.number).wait_event(_current_stream().record())
-        return _on_side_stream(device.number)
+    def _stream_hooks(self) -> _Streams:
+        return _Streams(self)
 
-    def _claim(self, x: Any, device: Device) -> Any:
-        # CuPy's pool would give the memory straight back to the stream that allocated it.
-        lease = load(".._cuda._leases", __package__).Lease(x, self, device)
-        memory = cupy.cuda.UnownedMemory(x.data.mem.ptr, x.data.mem.size, lease, device.number)
-        return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, x.data.ptr - memory.ptr), x.strides)
+    def _background_hooks(self) -> _Background:
+        return _Background(self)
 
-    def _is_ordinary(self, kind: type) -> bool:
-        return True
-
-    def _is_intact(self, kind: type) -> bool:
-        return True
-
-    def _from_cuda_interface(self, owner: object, interface: dict[str, Any]) -> Any:
-        # Built by hand, because cupy.asarray blocks the host on the producer's stream, and may copy.
-        dtype, shape = np.dtype(interface["typestr"]), interface["shape"]
-        if 0 in shape:
-            return cupy.empty(shape, dtype)
-        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(interface["data"][0], 0, owner), 0)
-        with memory.device:
-            if interface.get("stream") is not None:
-                event = cupy.cuda.Event(disable_timing=True)
-                cupy.cuda.runtime.eventRecord(event.ptr, interface["stream"])
-                _current_stream().wait_event(event)
-            return cupy.ndarray(shape, dtype, memory, interface.get("strides"))
-
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
-        """For ROCm, and for dtypes that are not numbers."""
-        snapshots, events = [], []
-        for x in arrays:
-            with x.device:
-                snapshots.append(x.copy())
-                events.append(_current_stream().record())
-
-        def finish() -> list[NDArray]:
-            for event in events:
-                event.synchronize()
-            return [snapshot.get() for snapshot in snapshots]
-
-        return finish
-
-    def _own_dtype(self, dtype: DType) -> DType:
-        return dtype
-
-    def _sparse(self) -> Kit:
+    def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse_matrices", __package__).CUPY
 
     def blockers(self) -> Sequence[Blocker]:

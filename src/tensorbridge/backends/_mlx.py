@@ -18,7 +18,8 @@ from .._core import _dlpack, _dtypes, _memory
 from .._core._devices import CPU, Device
 from .._core._dtypes import DType, NDArray
 from .._core._errors import GradientError, UnsupportedArrayError, UnsupportedDtypeError
-from .._core._hooks import Blocker, Glance
+from .._core._feature_hooks import Arrivals, Background, Constructors, Storage, Tape
+from .._core._hooks import Blocker, FastRead, FastReader, TypeTraits
 from .._core._protocol import ArrayInfo, Backend, Capabilities, refusal
 
 _NAMES = ("bool", *_dtypes.INTEGERS, "float16", "bfloat16", "float32", "float64", "complex64")
@@ -190,14 +191,66 @@ def _view(x: Any) -> NDArray:
     return _memory.read_only(np.asarray(memoryview(handle)).view(dtype))
 
 
-def _read_ordinary(x: Any) -> Glance | None:
+def _read_ordinary(x: Any) -> FastRead | None:
     ordinary = x.size and x.ndim <= _memory.MAX_DIMS and _is_evaluated(x) and not _is_traced(x)
-    return ("immutable", _view(x)) if ordinary else None
+    return FastRead("immutable", _view(x)) if ordinary else None
+
+
+class _Tape(Tape):
+    def is_differentiated(self, x: Any) -> bool:
+        return False  # a conversion refuses what is traced
+
+    def stop_gradient(self, x: Any) -> Any:
+        return mx.stop_gradient(x) if _is_traced(x) else x
+
+
+class _Constructors(Constructors):
+    def stack(self, items: list[Any], like: Any) -> Any:
+        # NumPy's promotion, because MLX's would round wide integers to float32.
+        dtype = np.result_type(*(_TO_NUMPY[x.dtype] if isinstance(x, mx.array) else x for x in _leaves(items)))
+        wanted = self.own_dtype(dtype)
+
+        def stacked(item: Any) -> Any:
+            if isinstance(item, list):
+                return mx.stack([stacked(each) for each in item])
+            return (
+                item.astype(wanted) if isinstance(item, mx.array) else self.backend.adopt(np.asarray(item, dtype), CPU)
+            )
+
+        return stacked(items)
+
+    def literal_dtypes(self) -> Mapping[str, str]:
+        return _LITERALS
+
+    def own_dtype(self, dtype: DType) -> Any:
+        own = _TO_MLX.get(_dtypes.name_of(dtype))
+        if own is None:
+            raise UnsupportedDtypeError(f"mlx has no dtype {dtype}. Use one of: {', '.join(_NAMES)}.")
+        return own
+
+
+class _Background(Background):
+    def start_fetch(self, arrays: Sequence[Any]) -> Arrivals:
+        handles = [copy.copy(x) for x in arrays]
+        _evaluate(handles, _start)
+        return lambda: [_view(x).copy() for x in handles]
+
+    @contextlib.contextmanager
+    def settings(self, device: Device | None) -> Iterator[None]:
+        _thread.works_for_another = True
+        try:
+            yield
+        finally:
+            _thread.works_for_another = False
+
+
+class _Storage(Storage):
+    def is_assignable(self, x: Any, access: str) -> bool:
+        return True
 
 
 class MLXBackend(Backend):
     name = "mlx"
-    _is_steady = True
 
     def owns(self, x: object) -> bool:
         return isinstance(x, mx.array)
@@ -229,7 +282,7 @@ class MLXBackend(Backend):
                 f"mlx cannot hold the shape {view.shape}: an axis has fewer than 2**31 elements. Reshape or split it."
             ) from error
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         return _read_ordinary
 
     def is_ready(self, x: Any) -> bool | None:
@@ -250,7 +303,7 @@ class MLXBackend(Backend):
         return CPU if isinstance(kind, mx.DeviceType) and kind == mx.cpu else None
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
-        wanted = self._own_dtype(dtype)
+        wanted = _Constructors(self).own_dtype(dtype)
         with mx.stream(mx.cpu) if x.dtype == mx.float64 else contextlib.nullcontext():
             # astype alone would give an array of that dtype back as it is.
             return self._present(mx.contiguous(mx.array(x) if x.dtype == wanted else x.astype(wanted)), device)
@@ -264,48 +317,20 @@ class MLXBackend(Backend):
             _evaluate(result)
         return result
 
-    @contextlib.contextmanager
-    def _for_background(self, device: Device | None) -> Iterator[None]:
-        _thread.works_for_another = True
-        try:
-            yield
-        finally:
-            _thread.works_for_another = False
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(is_intact=lambda x: not _thread.works_for_another)
 
-    def _is_assignable(self, x: Any, info: ArrayInfo) -> bool:
-        return True
+    def _tape_hooks(self) -> _Tape:
+        return _Tape(self)
 
-    def _is_intact(self, kind: type) -> Callable[[Any], bool] | bool:
-        return lambda x: not _thread.works_for_another
+    def _constructor_hooks(self) -> _Constructors:
+        return _Constructors(self)
 
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]] | None:
-        handles = [copy.copy(x) for x in arrays]
-        _evaluate(handles, _start)
-        return lambda: [_view(x).copy() for x in handles]
+    def _background_hooks(self) -> _Background:
+        return _Background(self)
 
-    def _stop_gradient(self, x: Any) -> Any:
-        return mx.stop_gradient(x) if _is_traced(x) else x
-
-    def _stack(self, items: list[Any], like: Any) -> Any:
-        # NumPy's promotion, because MLX's would round wide integers to float32.
-        dtype = np.result_type(*(_TO_NUMPY[x.dtype] if self.owns(x) else x for x in _leaves(items)))
-        wanted = self._own_dtype(dtype)
-
-        def stacked(item: Any) -> Any:
-            if isinstance(item, list):
-                return mx.stack([stacked(each) for each in item])
-            return item.astype(wanted) if self.owns(item) else self.adopt(np.asarray(item, dtype), CPU)
-
-        return stacked(items)
-
-    def _literal_dtypes(self) -> Mapping[str, str]:
-        return _LITERALS
-
-    def _own_dtype(self, dtype: DType) -> Any:
-        own = _TO_MLX.get(_dtypes.name_of(dtype))
-        if own is None:
-            raise UnsupportedDtypeError(f"mlx has no dtype {dtype}. Use one of: {', '.join(_NAMES)}.")
-        return own
+    def _storage_hooks(self) -> _Storage:
+        return _Storage(self)
 
     def _fast_routes(self) -> dict[str, str | None]:
         failed = f"it failed its self-check on MLX {mx.__version__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -12,11 +12,13 @@ import numpy as np
 from mxnet.base import _LIB, check_call
 
 from .._core import _deferred, _dlpack, _dtypes, _memory
-from .._core._devices import CPU, Device
+from .._core._devices import CPU, Device, no_such_device
 from .._core._dtypes import DType, NDArray
 from .._core._errors import BridgeError, UnsupportedDtypeError
-from .._core._hooks import Adopter, Blocker, Glance
+from .._core._feature_hooks import Arrivals, Background, Constructors, Storage, Tape
+from .._core._hooks import Blocker, FastRead, FastReader, TypeTraits
 from .._core._protocol import ArrayInfo, Backend, Capabilities, foreign_kind, refusal
+from .._native._records import Adopter
 
 _LEGACY = "mxnet.nd"
 _DTYPES = frozenset({"bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"})
@@ -26,6 +28,7 @@ _CAPABILITIES = Capabilities(
     dtypes=_DTYPES,
     max_elements=None if mx.runtime.Features().is_enabled("INT64_TENSOR_SIZE") else 2**31 - 2,
     dlpack_devices=frozenset({"cuda"}),
+    constant=True,
 )
 _ASYNC_OPERATOR = ctypes.c_int(4)
 _HOST_CONTEXT = (ctypes.c_int32 * 2)(1, 0)
@@ -77,7 +80,7 @@ def _can_ask_engine() -> bool:
         return False
 
 
-def _read_finished(x: Any) -> Glance | None:
+def _read_finished(x: Any) -> FastRead | None:
     x = _data(x)
     dtype, shape = np.dtype(x.dtype), x.shape
     dense = (
@@ -86,12 +89,51 @@ def _read_finished(x: Any) -> Glance | None:
     if not (dense and x.ctx.device_type != "gpu" and _ask_engine(x)):
         return None
     x.wait_to_read()  # at once, but it raises if the computation failed
-    return "queued", _memory.view_at(_address(x), shape, None, dtype, x)
+    return FastRead("queued", _memory.view_at(_address(x), shape, None, dtype, x))
+
+
+class _Tape(Tape):
+    def is_differentiated(self, x: Any) -> bool:
+        if not mx.autograd.is_recording():
+            return False
+        try:
+            mx.autograd.get_symbol(_data(x))
+        except mx.MXNetError:
+            return False
+        return True
+
+    def _detach(self, x: Any) -> Any:
+        return _data(x).detach()
+
+
+class _Constructors(Constructors):
+    def literal_dtypes(self) -> Mapping[str, str]:
+        return {"int64": "float32", "float64": "float32"}
+
+    def own_dtype(self, dtype: DType) -> DType:
+        return dtype
+
+
+class _Background(Background):
+    def start_fetch(self, arrays: Sequence[Any]) -> Arrivals:
+        # The engine runs each copy before any write that is queued later.
+        places = [mx.cpu() if self.backend._on_host(x) else mx.cpu_pinned() for x in arrays]
+        with mx.autograd.pause(), _numpy_shapes():
+            snapshots = [_numpy_style(_data(x)).copyto(place) for x, place in zip(arrays, places, strict=True)]
+        return lambda: [snapshot.asnumpy() for snapshot in snapshots]
+
+
+class _Storage(Storage):
+    def regions(self, x: Any) -> list[ArrayInfo]:
+        info = self.backend.describe(x)
+        if info.refusal is not None:
+            return [info]
+        self.backend.wait(x)
+        return [info._replace(address=_address(_data(x)))]
 
 
 class MXNetBackend(Backend):
     name = "mxnet"
-    _is_steady = _has_fixed_capabilities = True
 
     def owns(self, x: object) -> bool:
         return isinstance(x, mx.nd.NDArray | mx.gluon.Parameter)
@@ -117,7 +159,7 @@ class MXNetBackend(Backend):
             access="queued",
             ready=None,
             refusal=problem,
-            traced=self._is_differentiated(x),
+            traced=_Tape(self).is_differentiated(x),
         )
 
     def export(self, x: Any) -> NDArray:
@@ -132,7 +174,7 @@ class MXNetBackend(Backend):
             return mx.np.empty(view.shape, view.dtype, ctx=mx.cpu())
         return self.adopt_dlpack(_dlpack.from_view(view), device)
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         return _read_finished if _can_ask_engine() else None
 
     def is_ready(self, x: Any) -> bool | None:
@@ -163,7 +205,7 @@ class MXNetBackend(Backend):
             return CPU if device is None or device.detail != _LEGACY else device
         count = mx.context.num_gpus()
         if device.kind != "cuda" or (device.number or 0) >= count or device.spread > 1:
-            raise self._no_such_device(device, ["cpu", *(f"cuda:{n}" for n in range(count))])
+            raise no_such_device(self.name, device, ["cpu", *(f"cuda:{n}" for n in range(count))])
         return device._replace(number=device.number or 0)
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
@@ -194,38 +236,29 @@ class MXNetBackend(Backend):
         _dlpack.mark_used(capsule)
         return mx.np.ndarray(handle=handle)
 
-    def _regions(self, x: Any) -> list[ArrayInfo]:
-        info = self.describe(x)
-        if info.refusal is not None:
-            return [info]
-        self.wait(x)
-        return [info._replace(address=_address(_data(x)))]
-
     def _present(self, result: Any, device: Device) -> Any:
         result = _data(result)
         if result.stype != "default":
             return result
         return result.as_nd_ndarray() if device.detail == _LEGACY else _numpy_style(result)
 
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
-        # The engine runs each copy before any write that is queued later.
-        with mx.autograd.pause(), _numpy_shapes():
-            snapshots = [
-                _numpy_style(_data(x)).copyto(mx.cpu() if self._on_host(x) else mx.cpu_pinned()) for x in arrays
-            ]
-        return lambda: [snapshot.asnumpy() for snapshot in snapshots]
-
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
-        return Adopter(lambda view: self._present(self.adopt(view, device), device))
+        return Adopter(from_view=lambda view: self._present(self.adopt(view, device), device))
 
-    def _is_intact(self, kind: type) -> bool:
-        return kind is mx.np.ndarray
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(is_intact=kind is mx.np.ndarray)
 
-    def _literal_dtypes(self) -> Mapping[str, str]:
-        return {"int64": "float32", "float64": "float32"}
+    def _tape_hooks(self) -> _Tape:
+        return _Tape(self)
 
-    def _own_dtype(self, dtype: DType) -> DType:
-        return dtype
+    def _constructor_hooks(self) -> _Constructors:
+        return _Constructors(self)
+
+    def _background_hooks(self) -> _Background:
+        return _Background(self)
+
+    def _storage_hooks(self) -> _Storage:
+        return _Storage(self)
 
     def blockers(self) -> Sequence[Blocker]:
         names = "item asscalar __float__ __int__ __bool__ __repr__ __str__ __format__"
@@ -235,15 +268,6 @@ class MXNetBackend(Backend):
             for name in [*names.split(), "asnumpy", "tolist"]
             if name in vars(kind)
         ]
-
-    def _is_differentiated(self, x: Any) -> bool:
-        if not mx.autograd.is_recording():
-            return False
-        try:
-            mx.autograd.get_symbol(_data(x))
-        except mx.MXNetError:
-            return False
-        return True
 
     def _fast_routes(self) -> dict[str, str | None]:
         reason = f"it failed its self-check on MXNet {mx.__version__}, so waits are timed instead"

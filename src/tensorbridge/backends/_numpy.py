@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._core._devices import Device
 from .._core._dtypes import DType, NDArray
-from .._core._hooks import Adopter, Glance, checked
+from .._core._feature_hooks import Constructors, Tape
+from .._core._hooks import FastRead, FastReader, TypeTraits, checked
 from .._core._imports import load
 from .._core._protocol import ArrayInfo, Backend, Capabilities
-from .._core._sparse import Kit
+from .._core._sparse import SparseAdapter
+from .._native._records import Adopter
 
-_CAPABILITIES = Capabilities("numpy", access="flagged", dtypes=None, layout="any")
+_CAPABILITIES = Capabilities("numpy", access="flagged", dtypes=None, layout="any", constant=True)
+
+
+class _Tape(Tape):
+    def is_symbolic(self, x: Any) -> bool:
+        return False
+
+    is_differentiated = is_symbolic
+
+
+class _Constructors(Constructors):
+    def own_dtype(self, dtype: DType) -> DType:
+        return dtype
 
 
 class NumPyBackend(Backend):
     name = "numpy"
-    _is_steady = _has_fixed_capabilities = True
 
     def owns(self, x: object) -> bool:
         return isinstance(x, np.ndarray | np.generic) and not isinstance(x, str | bytes)
@@ -38,25 +50,25 @@ class NumPyBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> NDArray:
         return view
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         if issubclass(kind, np.generic):
-            return lambda x: ("built", np.array(x))
-        return checked(lambda x: ("writable", x), (), "writable")
+            return lambda x: FastRead("built", np.array(x))
+        return checked(lambda x: FastRead("writable", x), (), "writable")
 
-    def _is_ordinary(self, kind: type) -> bool:
-        return True
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(is_intact=issubclass(kind, np.ndarray), is_ordinary=True)
 
-    def _is_intact(self, kind: type) -> bool:
-        return issubclass(kind, np.ndarray)
+    def _tape_hooks(self) -> _Tape:
+        return _Tape(self)
 
-    def _own_dtype(self, dtype: DType) -> DType:
-        return dtype
+    def _constructor_hooks(self) -> _Constructors:
+        return _Constructors(self)
 
-    def _sparse(self) -> Kit:
+    def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse_matrices", __package__).SCIPY
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
-        return Adopter(None)
+        return Adopter()
 
 
 BACKEND = NumPyBackend()

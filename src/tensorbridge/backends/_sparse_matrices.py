@@ -9,10 +9,10 @@ from typing import Any
 from .._core import _dtypes
 from .._core._errors import BackendUnavailableError
 from .._core._imports import load
-from .._core._sparse import COMPRESSED, Format, Kit, Parts
+from .._core._sparse import COMPRESSED, Format, Parts, SparseAdapter
 
 
-class _Matrices(Kit):
+class _Matrices(SparseAdapter):
     coo: Format = "axes"
     _dense: str
 

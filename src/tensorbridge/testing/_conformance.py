@@ -132,10 +132,10 @@ def _exports_are_views(backend: Backend) -> None:
 def _the_fast_reader_agrees(backend: Backend) -> None:
     x = wait(convert(_ramp(backend), backend.name))
     read, info = backend.fast_reader(type(x)), backend.describe(x)
-    glance = None if read is None else read(x)
-    if glance is not None:
-        _require(glance[0] == info.access, f"it gives the access {glance[0]!r}, and describe() {info.access!r}")
-        _require(shares_memory(glance[1], backend.export(x)), "its view is not of the memory that export() gives")
+    fast_read = None if read is None else read(x)
+    if fast_read is not None:
+        _require(fast_read[0] == info.access, f"it gives the access {fast_read[0]!r}, and describe() {info.access!r}")
+        _require(shares_memory(fast_read[1], backend.export(x)), "its view is not of the memory that export() gives")
 
 
 def _memory_is_released(backend: Backend) -> None:

@@ -18,7 +18,7 @@ import tensorbridge as bridge
 from tensorbridge._features.watch._places import Place
 from tensorbridge._features.watch._totals import Totals
 from tensorbridge._native import accelerator
-from tensorbridge._runtime._events import Sighting
+from tensorbridge._runtime._events import RawEvent
 
 QUEUEING = pytest.mark.parametrize("backend", queueing_backends())
 ON_JAX = pytest.mark.skipif("jax" not in queueing_backends(), reason="it needs a JAX that queues on the CPU")
@@ -121,7 +121,7 @@ def totals_of(waits):
     totals = Totals()
     for line, start, seconds in waits:
         event = bridge.Event("sync", "float", "jax", "loop.py", line, seconds, 4, True, start)
-        totals.add(event, Sighting("sync", "float", "jax", seconds, 4, waited=True), Place((), "", False))
+        totals.add(event, RawEvent("sync", "float", "jax", seconds, 4, waited=True), Place((), "", False))
     return totals
 
 

@@ -13,7 +13,7 @@ from ..._core._errors import InvalidArgumentError, check_choice
 from ..._runtime import _compilers
 from ..._runtime._executor import ATOMS
 from ...backends import _registry
-from . import _plain, _results
+from . import _arguments, _plain, _results
 from ._call import Call
 from ._contract import Contract
 from .crossing._operation import cross
@@ -177,10 +177,12 @@ def _wrap_function(function: Callable[..., Any], contract: Contract) -> Callable
 
 @_compilers.opaque
 def _call_converted(contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
-    if (plain := _plain.convert_arguments(contract, args, kwargs)) is not None:
-        home, given, named = plain
-        return True, _results.convert(contract, home, contract.function(*given, **named), {}, args)
-    call = Call(contract, args, kwargs)
+    arguments = _arguments.Arguments(contract, args, kwargs)
+    if (plain := _plain.convert_arguments(arguments)) is not None:
+        home, arrays = plain
+        given, named = arguments.replace(arrays)
+        return True, _results.convert(contract, home, contract.function(*given, **named), {}, (*args, *kwargs.values()))
+    call = Call(arguments)
     if call.is_native:
         return False, None
     if call.is_traced():
@@ -192,7 +194,7 @@ def _call_converted(contract: Contract, args: tuple[Any, ...], kwargs: dict[str,
 
 def _wrap_coroutine(function: Callable[..., Any], contract: Contract) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        call = None if _needs_nothing(contract, args, kwargs) else Call(contract, args, kwargs)
+        call = None if _needs_nothing(contract, args, kwargs) else Call(_arguments.Arguments(contract, args, kwargs))
         if call is None or call.is_native:
             return await function(*args, **kwargs)
         call.is_traced()  # raises for a coroutine, if it is

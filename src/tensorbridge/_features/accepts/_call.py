@@ -3,89 +3,60 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..._core._devices import Device
 from ..._core._errors import BridgeError, DeviceError, GradientError, InvalidArgumentError, UnsupportedArrayError
-from ..._core._protocol import Backend
 from ..._runtime import _executor
 from ..._runtime._cache import request_at, request_for
-from ..._runtime._executor import ATOMS, Locate
+from ..._runtime._executor import Locate
 from ..._runtime._targets import Target, identify
 from ..._sources import _wrappers
 from ...backends import _registry
 from .._borrow import borrow
 from ..trees._tree import FlatTree
 from . import _results
-from ._contract import LITERALS, Contract
+from ._arguments import Arguments
 from ._homes import Input, choose_example
 
-_MAX_TYPES = 256
 _FOR_STACKS = ("literals", "sync")
 
 
-@functools.cache
-def symbolic_test(backend: Backend) -> Callable[[Any], bool]:
-    """Whether an array stands for values in a graph or a transform. Whether it is differentiated shows later."""
-    autodiff, has_graphs = backend.autodiff(), type(backend)._is_symbolic is not Backend._is_symbolic
-    if autodiff is None:
-        return backend._is_symbolic
-    return (lambda x: backend._is_symbolic(x) or autodiff.is_wrapped(x)) if has_graphs else autodiff.is_wrapped
-
-
 class Call:
-    def __init__(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.contract, self._args, self._kwargs = contract, args, kwargs
-        self._trees: dict[int | str, FlatTree] = {}
+    """The general case: arrays of any frameworks, which may be traced, lent or differentiated."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        contract = arguments.contract
+        self.contract, self._arguments = contract, arguments
         self._lent: dict[int, tuple[Any, Any]] = {}
         self.inputs: list[Input] = []
-        self._has_wrappers = False
-        arguments: list[tuple[int | str, Any]] = [*list(enumerate(args))[contract.is_method :], *kwargs.items()]
-        for key, value in arguments:
-            if contract.arrays and isinstance(value, LITERALS) and contract.name_of(key) in contract.arrays:
-                self._collect_literal(key, value)
-            elif type(value) not in ATOMS and contract.name_of(key) not in contract.ignore:
-                self._collect(key, value)
+        is_wrapped = bool(arguments.literals)
+        for n, (value, (key, position)) in enumerate(zip(arguments.found, arguments.places, strict=True)):
+            if n in arguments.literals:
+                self._add_literal(key, value)
+            else:
+                array = _wrappers.framework_array(value)
+                is_wrapped |= array is not value
+                self._add(array, key, position)
         native = all(each.backend is not None and each.backend.name == contract.backend for each in self.inputs)
-        self.is_native = not self.inputs or (native and not contract.changes_native and not self._has_wrappers)
+        self.is_native = not self.inputs or (native and not contract.changes_native and not is_wrapped)
         if self.is_native:
-            self._learn(type(each.array) for each in self.inputs)
+            arguments.learn_untouched([type(each.array) for each in self.inputs])
         else:
             several = len(self.inputs) > 1
             self.example = choose_example(contract, self.inputs, self.describe) if several else self.inputs[0]
-
-    def _learn(self, kinds: Any) -> None:
-        if len(self.contract.untouched_types) < _MAX_TYPES:
-            self.contract.untouched_types.update(kinds)
-
-    def _collect(self, key: int | str, value: Any) -> None:
-        tree = FlatTree(value)
-        # A NumPy scalar is a number here: np.float64(0.5) beside a tensor is not a mix of frameworks.
-        positions = [n for n in tree.array_positions() if not isinstance(tree.leaves[n], np.generic)]
-        if positions:
-            self._trees[key] = tree
-            for n in positions:
-                array = _wrappers.framework_array(tree.leaves[n])
-                self._has_wrappers |= array is not tree.leaves[n]
-                self._add(array, key, n)
-        elif len(tree.leaves) == 1 and tree.leaves[0] is value:
-            self._learn([type(value)])
 
     def _add(self, array: Any, key: int | str, position: int) -> None:
         contract, backend = self.contract, _registry.find(array)
         # Writing to a detached array would go behind autograd's back.
         if contract.detach and backend is not None and contract.name_of(key) not in contract.inplace:
-            array = backend._stop_gradient(array)
+            array = backend._tape_hooks().stop_gradient(array)
         self.inputs.append(Input(array, key, position, backend))
 
-    def _collect_literal(self, key: int | str, value: Any) -> None:
+    def _add_literal(self, key: int | str, value: Any) -> None:
         """The whole argument is one input. A framework's arrays are stacked there, to keep their home and gradient."""
         contract = self.contract
-        self._trees[key], self._has_wrappers = FlatTree(None), True
         try:
             example = _framework_item(value)
             if example is None:
@@ -97,10 +68,10 @@ class Call:
             raise contract.locate(error, contract.name_of(key)) from error
 
     def path(self, each: Input) -> str:
-        return self._trees[each.argument].path(each.position)
+        return self._arguments.path(each.argument, each.position)
 
     def describe(self, each: Input) -> str:
-        return self.contract.name_of(each.argument) + self.path(each)
+        return self._arguments.describe(each.argument, each.position)
 
     def locate(self, inputs: Sequence[Input]) -> Locate:
         return lambda error, n: self.contract.locate(error, self.describe(inputs[n]))
@@ -113,8 +84,8 @@ class Call:
             backend = each.backend
             if backend is None or (backend is caller and backend.name == contract.backend and contract.vjp is None):
                 continue
-            symbolic = symbolic_test(backend)(each.array)
-            if not symbolic and not backend._is_differentiated(each.array):
+            symbolic = backend._tape_hooks().is_symbolic(each.array)
+            if not symbolic and not backend._tape_hooks().is_differentiated(each.array):
                 continue
             if backend is caller and traced and (symbolic or contract.is_differentiable):
                 continue  # as the one before; spelling the path of each leaf would be slow
@@ -150,12 +121,15 @@ class Call:
         contract, locate = self.contract, self.locate(inputs)
         request = request_for(contract.backend, contract.options | overrides)
         guests = [n for n, each in enumerate(inputs) if arrays[n] is not None and self._gives_way(each)]
-        others = [None if n in guests else x for n, x in enumerate(arrays)] if guests else arrays
-        converted = _executor.convert_many(others, request, locate, contract.name)
+        others = list(arrays)
+        for n in guests:
+            others[n] = None
+        converted = _executor.start(others, request, locate, contract.name).finish()
+        meeting_place: Any = self._meeting_place() if guests else None
         for n in guests:
             options = contract.literal_options if inputs[n].is_literal else contract.options
             try:
-                converted[n] = _executor.convert(arrays[n], request_at(self._meeting_place(), options | overrides))
+                converted[n] = _executor.convert(arrays[n], request_at(meeting_place, options | overrides))
             except BridgeError as error:
                 raise locate(error, n) from error
         return converted
@@ -189,18 +163,12 @@ class Call:
 
     def invoke(self, arrays: Sequence[Any], function: Callable[..., Any] | None = None) -> Any:
         """Call the function with `arrays` in the places of the inputs."""
-        leaves = {key: list(tree.leaves) for key, tree in self._trees.items()}
-        for each, array in zip(self.inputs, arrays, strict=True):
-            leaves[each.argument][each.position] = array
-        rebuilt = {key: tree.rebuild(leaves[key]) for key, tree in self._trees.items()}
-        args = [rebuilt.get(n, value) for n, value in enumerate(self._args)]
-        kwargs = {name: rebuilt.get(name, value) for name, value in self._kwargs.items()}
+        args, kwargs = self._arguments.replace(arrays)
         return (function or self.contract.function)(*args, **kwargs)
 
     def convert_result(self, result: Any) -> Any:
-        return _results.convert(
-            self.contract, self._caller(), result, self._lent, (*self._args, *self._kwargs.values())
-        )
+        given = (*self._arguments.args, *self._arguments.kwargs.values())
+        return _results.convert(self.contract, self._caller(), result, self._lent, given)
 
     def _caller(self) -> Target:
         return identify("numpy" if self.example.home()[0] == "numpy" else self.example.array)

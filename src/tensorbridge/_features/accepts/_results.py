@@ -24,7 +24,7 @@ def convert_arrays(
     on_host = all(backend is None or backend._on_host(x) for x in arrays for backend in [_registry.find(x)])
     options = contract.result_options(home[0], on_host)
     request = request_at(home, options | {"copy": True} if copy else options)
-    return _executor.convert_many(arrays, request, locate, contract.name)
+    return _executor.start(arrays, request, locate, contract.name).finish()
 
 
 def refuse_iterator(contract: Contract, tree: FlatTree, why: str) -> None:
@@ -42,7 +42,7 @@ def convert(
         return result
     if not lent and (type(result) is np.ndarray or (isinstance(result, np.number) and home[0].name != "numpy")):
         request = request_at(home, contract.result_options(home[0], True))
-        return _executor.convert_many((result,), request, contract.locate_result, contract.name)[0]
+        return _executor.start((result,), request, contract.locate_result, contract.name).finish()[0]
     tree = FlatTree(result)
     positions = tree.array_positions()
     lazy = []

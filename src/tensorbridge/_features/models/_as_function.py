@@ -18,11 +18,12 @@ from ..._runtime import _compilers
 from ..._runtime._api import convert
 from ..._sources import is_array
 from ...backends import _registry
+from ..accepts._arguments import Arguments
 from ..accepts._call import Call
 from ..accepts._contract import Contract
 from ..accepts.crossing._operation import cross
-from ..accepts.crossing._reruns import unnoticed
-from ..accepts.crossing._steps import dtype_of, is_inexact
+from ..accepts.crossing._reruns import replay_and_roll_back
+from ..accepts.crossing._transforms import dtype_of, is_inexact
 from ..trees._convert_tree import convert_tree
 from ..trees._tree import FlatTree
 
@@ -99,15 +100,16 @@ class ModuleFunction:
         params, state = self._checked("params", params), self._checked("state", state)
         params, state, args, kwargs, seed = self._in_caller((params, state, args, kwargs, self._checked_seed(seed)))
         frozen, buffers = (
-            {name: caller._stop_gradient(state[name]) for name in names} for names in (runner.frozen, runner.buffers)
+            {name: caller._tape_hooks().stop_gradient(state[name]) for name in names}
+            for names in (runner.frozen, runner.buffers)
         )
         contract = self._contract(runner.modes(), seed is not None, "int64" in caller.capabilities().narrowing)
         arguments = params, frozen, buffers, seed, args, kwargs
-        call = Call(contract, arguments, {})
+        call = Call(Arguments(contract, arguments, {}))
         if call.is_native:  # there is no array at all
             return convert_tree(contract.function(*arguments), caller.name)
         result, buffers = cross(call, call.is_traced())
-        return result, frozen | {name: caller._stop_gradient(x) for name, x in buffers.items()}
+        return result, frozen | {name: caller._tape_hooks().stop_gradient(x) for name, x in buffers.items()}
 
     def store(self, params: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> None:
         """Write `params` and `state` into the module's own tensors, and refresh `self.params` and `self.state`.
@@ -181,7 +183,7 @@ class ModuleFunction:
             return arguments
         for n in others:
             backend = _registry.find(tree.leaves[n])
-            if backend is not None and backend._is_differentiated(tree.leaves[n]):
+            if backend is not None and backend._tape_hooks().is_differentiated(tree.leaves[n]):
                 problem = f"{backend.name} is differentiating it, and {self!r} would cut that. Detach it first."
                 raise tree.locate(GradientError(problem), n, "(params, state, args, kwargs)")
         return tree.replace(others, convert_tree([tree.leaves[n] for n in others], caller.name))
@@ -210,7 +212,7 @@ class ModuleFunction:
             words = convert(seed, "numpy", sync="allow").astype(np.uint64).ravel()
             seed = np.random.SeedSequence(words.tolist()).generate_state(1, np.uint64)[0]
         number, autodiff = (seed if type(seed) is int else seed.item()) % 2**64, self._torch.autodiff()
-        with _seeding, unnoticed(autodiff, is_pure=True):
+        with _seeding, replay_and_roll_back(autodiff, is_pure=True):
             autodiff.seed(number)  # type: ignore[union-attr]
             random.seed(number)
             np.random.seed(number % 2**32)

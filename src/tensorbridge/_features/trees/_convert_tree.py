@@ -31,4 +31,4 @@ def convert_tree(tree: Any, to: Any, /, **options: Unpack[OptionArguments]) -> A
 
 def _convert_tree(tree: Any, to: Any, given: dict[str, Any]) -> Any:
     flat, request = FlatTree(tree), request_for(to, given).variant(in_tree=True)
-    return flat.rebuild(_executor.convert_many(flat.leaves, request, flat.locate, "convert_tree"))
+    return flat.rebuild(_executor.start(flat.leaves, request, flat.locate, "convert_tree").finish())

@@ -66,14 +66,14 @@ def _hook(backend: Backend) -> None:
                 wrapper = Impersonator(original, _wrappers.wrap(backend, blocker, original))
                 _undo.enter_context(replaced(blocker.owner, blocker.attribute, wrapper))
         observe = functools.partial(_wrappers.observe, backend, "transfer")
-        _undo.enter_context(backend._watch_operators(observe, _events.note_asynchronous))
+        _undo.enter_context(backend._watch_hooks().operators(observe, _events.note_asynchronous))
 
 
 def _start_predicting(backend: Backend) -> None:
     """For the watches of this thread, because torch follows operators thread by thread."""
     for observer in tuple(_events.observers):
         if observer._predict and observer._owner == threading.get_ident() and not observer._predicts:
-            prediction = backend._predict(functools.partial(_wrappers.observe, backend, "predicted"))
+            prediction = backend._watch_hooks().predict(functools.partial(_wrappers.observe, backend, "predicted"))
             if prediction is not None:
                 observer._predicts = observer._has_predicted = True
                 observer._predictions.callback(setattr, observer, "_predicts", False)

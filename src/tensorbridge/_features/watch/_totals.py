@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._core._hooks import Cause
-from ..._runtime._events import Event, Sighting
+from ..._runtime._events import Event, RawEvent
 from . import _advice
 from ._places import Place
 from ._records import Site
@@ -46,8 +46,8 @@ class Totals:
         self._paced: set[tuple[str, int, str]] = set()
         self._clock, self._recovery = HostClock(), Recovery()
 
-    def add(self, event: Event, sighting: Sighting, place: Place) -> None:
-        key = _Key(*event[:5], place.via, event.background, sighting.cause)
+    def add(self, event: Event, raw: RawEvent, place: Place) -> None:
+        key = _Key(*event[:5], place.via, event.background, raw.cause)
         if key not in self._sites and len(self._sites) >= _MAX_SITES:
             key = key._replace(filename="<other lines>", lineno=0, via="")
         sums = self._sites.get(key) or self._sites.setdefault(key, _Sums())
@@ -55,12 +55,12 @@ class Totals:
         sums.seconds += event.seconds
         sums.nbytes += event.nbytes
         sums.implicit += event.implicit
-        sums.copied += sighting.copied
+        sums.copied += raw.copied
         if event.background:
             if place.is_librarys_thread:
                 self._paced.add((key.filename, key.lineno, key.via))
             return
-        if not sighting.waited:
+        if not raw.waited:
             sums.worked += event.seconds
         elif event.seconds:
             end = event.start + event.seconds

@@ -11,7 +11,7 @@ from types import FrameType
 from ..._core._errors import InvalidArgumentError, check_choice
 from ..._core._options import MODES, Mode
 from ..._runtime import _policy
-from ..._runtime._events import Event, Frame, Sighting
+from ..._runtime._events import Event, Frame, RawEvent
 from . import _patches, _places, _threads
 from ._report import Report
 from ._totals import Totals
@@ -62,20 +62,20 @@ class watch:
         self._lock = threading.RLock()  # a signal handler or a finalizer may record in the middle of _add
         self._totals = Totals()
         self._stacks: dict[tuple[Frame, ...], tuple[Frame, ...]] = {}
-        self._rule: _policy.Rule | None = None
+        self._setting: _policy.SyncSetting | None = None
         self._elapsed = self._started = 0.0
         self._is_asynchronous = self._predicts = self._has_predicted = False
         self._predictions = contextlib.ExitStack()
 
     def __enter__(self) -> watch:
-        if self._rule is not None:
+        if self._setting is not None:
             raise InvalidArgumentError("this watch is already active. Make another with watch() to nest them.")
         self._owner = threading.get_ident()
-        self._rule = _policy.Rule(self._sync or "allow", _policy.next_serial())
+        self._setting = _policy.SyncSetting(self._sync or "allow", _policy.next_serial())
         self._started = time.perf_counter() - self._elapsed
         try:
             if self._sync is not None:
-                _policy.enforced.append(self._rule)
+                _policy.enforced.append(self._setting)
             _patches.attach(self)
         except BaseException:
             self.__exit__()
@@ -83,9 +83,9 @@ class watch:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._rule in _policy.enforced:
-            _policy.enforced.remove(self._rule)
-        self._elapsed, self._rule = time.perf_counter() - self._started, None
+        if self._setting in _policy.enforced:
+            _policy.enforced.remove(self._setting)
+        self._elapsed, self._setting = time.perf_counter() - self._started, None
         try:
             self._predictions.close()
         finally:
@@ -94,20 +94,20 @@ class watch:
     def _locate(self, frame: FrameType, backend: str) -> _places.Place:
         return _places.locate(frame, backend, self._packages, self._owner)
 
-    def _add(self, sighting: Sighting, place: _places.Place) -> None:
-        rule = self._rule
-        if rule is None or (sighting.kind == "predicted" and not self._predict):
+    def _add(self, raw: RawEvent, place: _places.Place) -> None:
+        rule = self._setting
+        if rule is None or (raw.kind == "predicted" and not self._predict):
             return
-        kind, op, backend, seconds, nbytes = sighting[:5]
+        kind, op, backend, seconds, nbytes = raw[:5]
         start = max(0.0, time.perf_counter() - seconds - self._started)
-        implicit = sighting.waited and not sighting.meant and not _policy.allowed_since(rule.serial)
+        implicit = raw.waited and not raw.meant and not _policy.allowed_since(rule.serial)
         event = Event(kind, op, backend, *place.stack[0][:2], seconds, nbytes, implicit, start, threading.get_ident())
         event.background = not _threads.holds_up(self._owner, place)
         with self._lock:
             if len(self.events) < self._max_events:
                 event.stack = self._stacks.setdefault(place.stack, place.stack)
                 self.events.append(event)
-            self._totals.add(event, sighting, place)
+            self._totals.add(event, raw, place)
             self._is_asynchronous |= kind in ("sync", "transfer")
 
     def _notes(self) -> tuple[str, ...]:
@@ -118,7 +118,7 @@ class watch:
     def report(self) -> Report:
         """The call sites so far, starting with the one where most could be won back."""
         with self._lock:
-            now = self._elapsed if self._rule is None else time.perf_counter() - self._started
+            now = self._elapsed if self._setting is None else time.perf_counter() - self._started
             return Report(
                 self._totals.sites(now), tuple(self.events), now, self._totals.recoverable(now), self._notes()
             )

@@ -15,7 +15,7 @@ from ..._core import _dtypes
 from ..._core._hooks import Blocker, Wait
 from ..._core._protocol import Backend
 from ..._runtime import _events, _policy, _sites, _waiting
-from ..._runtime._events import Sighting
+from ..._runtime._events import RawEvent
 
 _SPELLINGS = {"__array__": "np.asarray", "__repr__": "print", "__str__": "print", "__reduce__": "pickle"}
 
@@ -45,8 +45,8 @@ def observe(backend: Backend, kind: str, wait: Wait, call: Callable[[], Any], co
         copied = copies or (kind == "transfer" and wait.cause in ("values", "upload"))
         result = call()
     seconds = 0.0 if kind == "predicted" else time.perf_counter() - started
-    sighting = Sighting(kind, wait.op, backend.name, seconds, nbytes, wait.blocks, False, copied, wait.cause)
-    _events.record(sighting, places)
+    raw = RawEvent(kind, wait.op, backend.name, seconds, nbytes, wait.blocks, False, copied, wait.cause)
+    _events.record(raw, places)
     return result
 
 
@@ -54,7 +54,7 @@ def _read_unfinished(
     backend: Backend, op: str, x: Any, on_host: bool, ready: bool | None, copies: bool, call: Callable[[], Any]
 ) -> Any:
     """Run a call on an array that is not known to be finished host data."""
-    operation = backend._sizing_operation(sys._getframe())
+    operation = backend._watch_hooks().sizing_operation(sys._getframe())
     wait = Wait(op, x) if operation is None else Wait(operation, x, "shape")
     if not on_host or ready is False:
         return observe(backend, "sync" if on_host else "transfer", wait, call, copies)
@@ -65,7 +65,7 @@ def _read_unfinished(
         result = call()
     if waited:
         seconds = time.perf_counter() - started
-        _events.record(Sighting("sync", wait.op, backend.name, seconds, _nbytes(x), True, False, copies, wait.cause))
+        _events.record(RawEvent("sync", wait.op, backend.name, seconds, _nbytes(x), True, False, copies, wait.cause))
     return result
 
 
@@ -91,7 +91,7 @@ def wrap(backend: Backend, blocker: Blocker, original: Callable[..., Any]) -> Ca
             return original(x, *args, **kwargs)
         started = time.perf_counter()
         result = original(x, *args, **kwargs)
-        _events.record(Sighting("copy", op, backend.name, time.perf_counter() - started, _nbytes(x), copied=True))
+        _events.record(RawEvent("copy", op, backend.name, time.perf_counter() - started, _nbytes(x), copied=True))
         return result
 
     return wrapper

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType, MappingProxyType
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -15,13 +13,15 @@ import numpy as np
 
 from ..._core import _dlpack, _dtypes, _layout, _memory
 from ..._core._autodiff import Autodiff
-from ..._core._devices import CPU, Device
+from ..._core._devices import CPU, Device, no_such_device
 from ..._core._dtypes import DType, NDArray
 from ..._core._errors import UnsupportedArrayError, UnsupportedDtypeError, unholdable
-from ..._core._hooks import Adopter, Blocker, Glance, TreeNode, checked
+from ..._core._hooks import Blocker, FastRead, FastReader, TreeNode, TypeTraits, checked
 from ..._core._imports import load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, refusal
-from ..._core._sparse import Kit, sparse_refusal
+from ..._core._sparse import SparseAdapter, sparse_refusal
+from ..._native._records import Adopter
+from . import _hooks
 from ._buffers import (
     adopt_permuted,
     adopts_permuted,
@@ -48,7 +48,6 @@ from ._placement import (
     neutral,
     numbered,
     placement,
-    settings_of_this_thread,
     x64,
 )
 
@@ -72,14 +71,14 @@ def _capabilities(wide: bool) -> Capabilities:
     )
 
 
-def _read_finished(x: Any) -> Glance | None:
+def _read_finished(x: Any) -> FastRead | None:
     """Through the buffer protocol, which raises rather than copy, gather or transfer."""
     if x.is_deleted() or not x.is_ready() or not placement(x.sharding).is_host:
         return None
     try:
-        return "immutable", memoryview(x)
+        return FastRead("immutable", memoryview(x))
     except Exception:
-        return ("immutable", np.asarray(x)) if _is_plain_extended(x) else None
+        return FastRead("immutable", np.asarray(x)) if _is_plain_extended(x) else None
 
 
 def _is_plain_extended(x: Any) -> bool:
@@ -100,7 +99,6 @@ def _cast(x: Any, dtype: DType) -> Any:
 
 class JaxBackend(Backend):
     name = "jax"
-    _is_steady = True
 
     def owns(self, x: object) -> bool:
         sparse = any(base.__name__ == "JAXSparse" for base in type(x).__mro__)
@@ -154,7 +152,7 @@ class JaxBackend(Backend):
             return self.upload(view, device)
         return host_putter(device, view.dtype)(view) if view.flags.c_contiguous else adopt_permuted(view, device)
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         if kind is not concrete_type():
             return None
         checks = [(kind.is_deleted, {False}), (kind.is_ready, {True})]  # type: ignore[attr-defined]
@@ -188,7 +186,7 @@ class JaxBackend(Backend):
         known = numbered(device.kind)
         if device.spread > 1 or not known or (device.number is not None and device.number not in known):
             local = dict.fromkeys([*devices_of("cpu"), *jax.local_devices()])
-            raise self._no_such_device(device, [str(neutral(each)) for each in local])
+            raise no_such_device(self.name, device, [str(neutral(each)) for each in local])
         if device.number is None and not device.is_host:
             return neutral(jax_device(device))
         return device
@@ -229,13 +227,6 @@ class JaxBackend(Backend):
             if shard.replica_id == 0:
                 yield (*shard.index, ...), self.export(shard.data)
 
-    def _regions(self, x: Any) -> list[ArrayInfo]:
-        info = self.describe(x)
-        if info.refusal is not None or info.device.kind not in ("cpu", "cuda"):
-            return [info]
-        parts = [shard.data for shard in x.addressable_shards] if info.device.spread > 1 else [x]
-        return [self.describe(part)._replace(address=part.unsafe_buffer_pointer()) for part in parts]
-
     def _fit(self, device: Device, shape: tuple[int, ...]) -> Device:
         if device.spread == 1:
             return device
@@ -251,23 +242,10 @@ class JaxBackend(Backend):
             return device._replace(detail=replicated.with_memory_kind(sharding.memory_kind))
         return Device(device.kind, device.number)
 
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
-        # Copies of our own survive a donation of the originals.
-        with jax.ensure_compile_time_eval():
-            snapshots = put_copy(list(arrays), None)
-        self._start_downloads(snapshots)
-        return lambda: [np.array(snapshot) for snapshot in jax.block_until_ready(snapshots)]
-
-    def _start_downloads(self, arrays: Sequence[Any]) -> None:
-        for x in arrays:
-            if not self._on_host(x):
-                x.copy_to_host_async()
-
-    def _for_background(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        return settings_of_this_thread()
-
-    def _is_intact(self, kind: type) -> Callable[[Any], bool] | bool:
-        return (lambda x: not x.is_deleted()) if kind is concrete_type() else issubclass(kind, jax.core.Tracer)
+    def _traits(self, kind: type) -> TypeTraits:
+        if kind is concrete_type():
+            return TypeTraits(is_intact=lambda x: not x.is_deleted())
+        return TypeTraits(is_intact=issubclass(kind, jax.core.Tracer))
 
     def _layout_fault(self) -> str | None:
         fault = "scrambles a shared array that is not in C order, if it is later moved with device_put"
@@ -276,7 +254,7 @@ class JaxBackend(Backend):
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         if not row_major or is_sharding(device) or len(devices_of("cpu")) > 1:  # the default device can change
             return super()._adopter(dtype, device, row_major)
-        return Adopter(host_putter(device, dtype))
+        return Adopter(from_view=host_putter(device, dtype))
 
     def blockers(self) -> Sequence[Blocker]:
         names = "item __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __str__ __format__"
@@ -288,18 +266,20 @@ class JaxBackend(Backend):
             Blocker(kind, "__dlpack__", applies=lambda x, *args, **kwargs: self._on_host(x)),
         ]
 
-    def _sizing_operation(self, frame: FrameType) -> str | None:
-        """jax.numpy reads values for nothing else, except to print them."""
-        outermost, is_in_numpy = "", False
-        for each, _ in traceback.walk_stack(frame):
-            module = str(each.f_globals.get("__name__"))
-            if module.startswith("jax."):
-                outermost, is_in_numpy = each.f_code.co_name, is_in_numpy or module.startswith("jax._src.numpy")
-            elif not module.startswith("tensorbridge."):
-                break
-        if not is_in_numpy or outermost in ("array", "asarray", "array_repr", "array_str"):
-            return None
-        return "indexing" if outermost in ("__getitem__", "get", "set", "add") else outermost.strip("_")
+    def _tape_hooks(self) -> _hooks.Tape:
+        return _hooks.Tape(self)
+
+    def _constructor_hooks(self) -> _hooks.Constructors:
+        return _hooks.Constructors(self)
+
+    def _background_hooks(self) -> _hooks.Background:
+        return _hooks.Background(self)
+
+    def _storage_hooks(self) -> _hooks.Storage:
+        return _hooks.Storage(self)
+
+    def _watch_hooks(self) -> _hooks.Watching:
+        return _hooks.Watching(self)
 
     def _tree_node(self, x: object) -> TreeNode | None:
         if jax.tree_util.all_leaves([x]):
@@ -308,26 +288,8 @@ class JaxBackend(Backend):
         keys = [getattr(path[0], "name", getattr(path[0], "key", n)) for n, (path, _) in enumerate(found)]
         return keys, [child for _, child in found], structure.unflatten
 
-    def _is_symbolic(self, x: Any) -> bool:
-        return isinstance(x, jax.core.Tracer)
-
-    def _stack(self, items: list[Any], like: Any) -> Any:
-        return jnp.array(items)
-
-    def _own_dtype(self, dtype: DType) -> DType:
-        return dtype
-
-    def _is_size(self, kind: type) -> bool:
-        return kind.__module__.endswith("shape_poly") and hasattr(kind, "__jax_array__")
-
-    def _size_as_array(self, x: Any) -> Any:
-        return jnp.asarray(x)
-
-    def _is_sparse(self, x: Any) -> bool:
-        return not isinstance(x, (jax.Array, jax.core.Tracer))
-
-    def _sparse(self) -> Kit:
-        return load("._sparse", __package__).KIT
+    def _sparse_adapter(self) -> SparseAdapter:
+        return load("._sparse", __package__).ADAPTER
 
     def autodiff(self) -> Autodiff:
         return load("._autodiff", __package__)

@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax.experimental import sparse
 
-from ..._core._sparse import Format, Kit, Parts
+from ..._core._imports import load
+from ..._core._sparse import Format, Parts, SparseAdapter
 from ._placement import x64
 
+_MODULE = "jax.experimental.sparse"  # slow to import, and not needed to tell that an array is dense
 
-class _Jax(Kit):
+
+class _Jax(SparseAdapter):
     name, pads = "jax", True
     coo: Format = "entries"
 
+    def holds(self, x: Any) -> bool:
+        return not isinstance(x, (jax.Array, jax.core.Tracer))
+
     def split(self, x: Any) -> Parts:
-        shape, rebuilt = tuple(x.shape), None
+        sparse, shape, rebuilt = load(_MODULE), tuple(x.shape), None
         if isinstance(x, sparse.COO):
             return Parts("axes", shape, x.data, (x.row, x.col))
         if hasattr(x, "indptr") and len(shape) == 2:
@@ -28,6 +34,7 @@ class _Jax(Kit):
         return Parts("entries", shape, x.data, (x.indices,), False, rebuilt)
 
     def assemble(self, parts: Parts, like: Any) -> Any:
+        sparse = load(_MODULE)
         if parts.format == "entries":
             known = {"indices_sorted": parts.canonical, "unique_indices": parts.canonical}
             return sparse.BCOO((parts.values, *parts.indices), shape=parts.shape, **known)
@@ -49,4 +56,4 @@ class _Jax(Kit):
         return ("int32", "int64") if x64() else ("int32",)
 
 
-KIT = _Jax()
+ADAPTER = _Jax()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,16 @@ import tensorflow as tf
 
 from ..._core import _devices, _dlpack, _dtypes, _memory
 from ..._core._autodiff import Autodiff
-from ..._core._devices import CPU, Device
+from ..._core._devices import CPU, Device, no_such_device
 from ..._core._dtypes import DType, NDArray
 from ..._core._errors import BridgeError, DeviceError, UnsupportedDtypeError, unholdable
-from ..._core._hooks import Adopter, Blocker, Glance, checked
+from ..._core._hooks import Blocker, FastRead, FastReader, TypeTraits, checked
 from ..._core._imports import importing, load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, foreign_kind, refusal
-from ..._core._sparse import Kit, sparse_refusal
+from ..._core._sparse import SparseAdapter, sparse_refusal
+from ..._native._records import Adopter
+from . import _hooks
+from ._hooks import value_of
 
 _EagerTensor = tf.__internal__.EagerTensor
 _to_capsule = tf.experimental.dlpack.to_dlpack
@@ -31,19 +34,10 @@ _CAPABILITIES = Capabilities(
     alignment=_memory.ALIGNMENT,
     dlpack_devices=frozenset({"cuda"}),
     uploads="blocking",
+    constant=True,
 )
 _ORDINARY = frozenset(tf.as_dtype(name).as_datatype_enum for name in (*_dtypes.STANDARD, "bfloat16"))
 _SPARSE = (tf.SparseTensor, tf.IndexedSlices)
-_LITERALS = {"int64": "int32", "float64": "float32"}
-
-
-def _value(x: Any) -> Any:
-    """A variable's present value. Later assignments leave it alone."""
-    if not isinstance(x, tf.Variable):
-        return x
-    # After a sparse update an ordinary read would copy.
-    plain = type(x).__name__ == "ResourceVariable" and tf.executing_eagerly()
-    return x.read_value_no_copy() if plain and hasattr(x, "read_value_no_copy") else tf.convert_to_tensor(x)
 
 
 def _why_no_memory(x: Any) -> BridgeError | None:
@@ -75,14 +69,6 @@ def _name(device: Device) -> str:
     return f"/device:{'GPU' if device.kind == 'cuda' else device.kind.upper()}:{device.number or 0}"
 
 
-def _is_recorded(x: Any) -> bool:
-    """Whether a gradient tape or a forward accumulator follows `x`. If that cannot be asked, assume so."""
-    try:
-        return bool(load("tensorflow.python.pywrap_tfe").TFE_Py_TapeSetPossibleGradientTypes([x]))
-    except (ImportError, AttributeError):
-        return True
-
-
 def _view_scalar(x: Any) -> NDArray:
     return _dlpack.view_of(_dlpack.Exported(_to_capsule(x)))
 
@@ -97,18 +83,18 @@ def _to_view(x: Any) -> NDArray:
         return np.asarray(tf.reshape(x, [1])).reshape(())
 
 
-def _read_ordinary(x: Any) -> Glance | None:
+def _read_ordinary(x: Any) -> FastRead | None:
     if x._datatype_enum() not in _ORDINARY or x.backing_device != _HOST or x._rank() > _memory.MAX_DIMS:
         return None
-    return "immutable", x._numpy_internal() if x._rank() else _view_scalar(x)
+    return FastRead("immutable", x._numpy_internal() if x._rank() else _view_scalar(x))
 
 
-def _read_variable(x: Any) -> Glance | None:
-    value = _value(x) if tf.executing_eagerly() else None
+def _read_variable(x: Any) -> FastRead | None:
+    value = value_of(x) if tf.executing_eagerly() else None
     return _read_ordinary(value) if type(value) is _EagerTensor else None
 
 
-def _fast_reader(kind: Any) -> Callable[[Any], Glance | None] | None:
+def _fast_reader(kind: Any) -> FastReader | None:
     if kind is not _EagerTensor:
         return _read_variable if issubclass(kind, tf.Variable) else None
     checks: list[Any] = [(kind._datatype_enum, _ORDINARY)]
@@ -168,8 +154,8 @@ def _direct_view() -> bool:
     """Whether a trial of the call behind the buffer protocol gives a view."""
     try:
         sample = _memory.empty(3, "int32")
-        glance = _read_ordinary(BACKEND.adopt(sample, CPU))
-        return glance is not None and np.shares_memory(glance[1], sample)
+        fast_read = _read_ordinary(BACKEND.adopt(sample, CPU))
+        return fast_read is not None and np.shares_memory(fast_read[1], sample)
     except Exception:
         return False
 
@@ -203,7 +189,6 @@ def _placed(x: Any, device: Device) -> Any:
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
-    _is_steady = _has_fixed_capabilities = True
 
     def owns(self, x: object) -> bool:
         return isinstance(x, (tf.Tensor, tf.Variable, tf.RaggedTensor, *_SPARSE))
@@ -212,7 +197,7 @@ class TensorFlowBackend(Backend):
         return _CAPABILITIES
 
     def describe(self, x: Any) -> ArrayInfo:
-        x = _value(x)
+        x = value_of(x)
         dtype = _dtypes.from_framework(x.dtype) or np.dtype("V1")
         known = functools.partial(ArrayInfo, self.name, dtype=dtype, access="immutable")
         problem = _why_no_memory(x)
@@ -221,7 +206,7 @@ class TensorFlowBackend(Backend):
             shape = () if isinstance(x, _SPARSE) or x.shape.rank is None else tuple(x.shape)
             return known(shape, refusal=problem, traced=symbolic)
         device = _from_name(x.backing_device)
-        known = functools.partial(known, tuple(x.shape), device=device, traced=_is_recorded(x))
+        known = functools.partial(known, tuple(x.shape), device=device, traced=_hooks.is_recorded(x))
         if not device.is_host:
             return known(ready=None)
         if dtype.hasobject:
@@ -229,7 +214,7 @@ class TensorFlowBackend(Backend):
         return known(address=_memory.address_of(_to_view(x)))
 
     def export(self, x: Any) -> NDArray:
-        return _to_view(_value(x))
+        return _to_view(value_of(x))
 
     def adopt(self, view: NDArray, device: Device) -> Any:
         if _dtypes.name_of(view.dtype) in _CAPABILITIES.copied_dtypes:
@@ -241,14 +226,14 @@ class TensorFlowBackend(Backend):
         with tf.init_scope():
             return _placed(x, device)
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
+    def fast_reader(self, kind: type) -> FastReader | None:
         return _fast_reader(kind) if _direct_view() else None
 
     def is_ready(self, x: Any) -> bool | None:
         return True if self._on_host(x) else None
 
     def wait(self, x: Any) -> None:
-        x = _value(x)
+        x = value_of(x)
         if not self._on_host(x):
             # The export blocks until the device is done, and moves no data.
             exportable = _dtypes.name_of(_dtypes.resolve(x.dtype)) not in _CAPABILITIES.copied_dtypes
@@ -275,11 +260,11 @@ class TensorFlowBackend(Backend):
         available = [_from_name(each.name) for each in tf.config.list_logical_devices()]
         wanted = Device(device.kind, device.number or 0, device.spread)
         if wanted not in available:
-            raise self._no_such_device(device, [str(each) for each in available])
+            raise no_such_device(self.name, device, [str(each) for each in available])
         return wanted
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
-        x = _value(x)
+        x = value_of(x)
         if x.dtype.is_complex and dtype.kind not in "cb":
             x = tf.math.real(x)
         if not isinstance(x, _EagerTensor):
@@ -293,39 +278,22 @@ class TensorFlowBackend(Backend):
             return _placed(_construct(view), device)
 
     def export_dlpack(self, x: Any, stream: int | None) -> object:
-        return _to_capsule(_value(x))
+        return _to_capsule(value_of(x))
 
     def adopt_dlpack(self, capsule: object, device: Device) -> Any:
         return tf.experimental.dlpack.from_dlpack(capsule)
 
     def _hold_and_describe(self, x: Any) -> tuple[Any, ArrayInfo]:
-        return super()._hold_and_describe(_value(x))
+        return super()._hold_and_describe(value_of(x))
 
-    def _regions(self, x: Any) -> list[ArrayInfo]:
-        info = self.describe(x)
-        if info.device.kind == "cuda" and _dtypes.name_of(info.dtype) not in _CAPABILITIES.copied_dtypes:
-            capsule = self.export_dlpack(x, None)
-            info = info._replace(address=_dlpack.managed_tensor(capsule).tensor.address)
-        return [info]
-
-    def _is_assignable(self, x: Any, info: ArrayInfo) -> bool:
-        return isinstance(x, tf.Variable)
-
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
-        snapshots = [_value(x) for x in arrays]
-        return lambda: [np.array(self.export(snapshot)) for snapshot in snapshots]
-
-    def _is_ordinary(self, kind: type) -> Callable[[Any], bool] | bool:
-        return kind is _EagerTensor and (lambda x: not _is_recorded(x))
-
-    def _is_intact(self, kind: type) -> bool:
-        return True
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(is_intact=True, is_ordinary=kind is _EagerTensor and (lambda x: not _hooks.is_recorded(x)))
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         direct = _direct_import()
         if direct is None or device.number or _dtypes.name_of(dtype) in _CAPABILITIES.copied_dtypes:
             return super()._adopter(dtype, device, row_major)
-        return Adopter(lambda view: direct(_dlpack.from_view(view)), direct)
+        return Adopter(from_view=lambda view: direct(_dlpack.from_view(view)), from_capsule=direct)
 
     def blockers(self) -> Sequence[Blocker]:
         names = "__array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __str__ __format__"
@@ -334,27 +302,20 @@ class TensorFlowBackend(Backend):
             Blocker(_EagerTensor, "numpy", copies=True),
         ]
 
-    def _is_symbolic(self, x: Any) -> bool:
-        return isinstance(x, tf.Tensor | tf.Variable) and not tf.executing_eagerly()
+    def _tape_hooks(self) -> _hooks.Tape:
+        return _hooks.Tape(self)
 
-    def _is_differentiated(self, x: Any) -> bool:
-        x = _value(x)
-        return isinstance(x, tf.Tensor) and (x.dtype.is_floating or x.dtype.is_complex) and _is_recorded(x)
+    def _constructor_hooks(self) -> _hooks.Constructors:
+        return _hooks.Constructors(self)
 
-    def _stack(self, items: list[Any], like: Any) -> Any:
-        return tf.convert_to_tensor(items)
+    def _background_hooks(self) -> _hooks.Background:
+        return _hooks.Background(self)
 
-    def _literal_dtypes(self) -> Mapping[str, str]:
-        return _LITERALS
+    def _storage_hooks(self) -> _hooks.Storage:
+        return _hooks.Storage(self)
 
-    def _own_dtype(self, dtype: DType) -> Any:
-        return tf.string if _dtypes.name_of(dtype) == _dtypes.STRING else tf.as_dtype(dtype)
-
-    def _is_sparse(self, x: Any) -> bool:
-        return isinstance(x, _SPARSE)
-
-    def _sparse(self) -> Kit:
-        return load("._sparse", __package__).KIT
+    def _sparse_adapter(self) -> SparseAdapter:
+        return load("._sparse", __package__).ADAPTER
 
     def autodiff(self) -> Autodiff:
         return load("._autodiff", __package__)

@@ -19,7 +19,7 @@ from ..._core import _dtypes
 from ..._core._autodiff import Spec, StagedOperation, merge
 from ..._core._errors import GradientError
 from ..._core._imports import load
-from ._backend import BACKEND
+from ._hooks import is_differentiated, own_dtype
 
 _GRADIENT = "TensorbridgeCrossing"
 _nodes: weakref.WeakValueDictionary[bytes, _Node] = weakref.WeakValueDictionary()  # by token; their graphs hold them
@@ -46,7 +46,7 @@ def attach(operation: StagedOperation, arrays: Sequence[Any], is_spare: bool = F
     """A spare operation is left out of the graph unless its results are used."""
     operands = [tf.convert_to_tensor(x) for x in arrays]
     values = operation.split(operands)[1]
-    watched = [_may_be_watched(x) and BACKEND._is_differentiated(x) for x in values]
+    watched = [_may_be_watched(x) and is_differentiated(x) for x in values]
     if tf.executing_eagerly() and not any(watched):
         return operation(operands)
     node = _Node(operation.recorded(watched, ticket=True), watched, [_may_be_watched(x) for x in values], is_spare)
@@ -93,7 +93,7 @@ class _Node:
             outputs = self.operation.run_in_graph(arrays, specs, "numpy" if is_spare else "tensorflow", lent=False)
             return outputs[0] if is_spare and len(outputs) == 1 else outputs
 
-        dtypes = [BACKEND._own_dtype(spec.dtype) for spec in specs]
+        dtypes = [own_dtype(spec.dtype) for spec in specs]
         overrides = {"EagerPyFunc": _GRADIENT, "PyFuncStateless": _GRADIENT}
         # py_function hands over TensorFlow's own tensors, but is never pruned. numpy_function copies them to the host.
         with tf.compat.v1.get_default_graph().gradient_override_map(overrides):

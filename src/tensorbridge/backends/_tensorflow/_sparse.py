@@ -8,12 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from ..._core._errors import UnsupportedArrayError
-from ..._core._sparse import Format, Kit, Parts
+from ..._core._sparse import Format, Parts, SparseAdapter
 
 
-class _TensorFlow(Kit):
+class _TensorFlow(SparseAdapter):
     name, compresses, needs_canonical_coo = "tensorflow", False, True
     coo: Format = "entries"
+
+    def holds(self, x: Any) -> bool:
+        return isinstance(x, tf.SparseTensor | tf.IndexedSlices)
 
     def split(self, x: Any) -> Parts:
         return Parts("axes" if isinstance(x, tf.IndexedSlices) else "entries", self.shape_of(x), x.values, (x.indices,))
@@ -48,4 +51,4 @@ class _TensorFlow(Kit):
         return ("int64",)
 
 
-KIT = _TensorFlow()
+ADAPTER = _TensorFlow()

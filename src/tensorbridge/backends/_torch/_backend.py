@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.utils.dlpack
 
-from ..._core import _dlpack, _dtypes, _layout, _memory
+from ..._core import _dtypes, _layout, _memory
 from ..._core._autodiff import Autodiff
-from ..._core._devices import CPU, Device
+from ..._core._devices import CPU, Device, no_such_device
 from ..._core._dtypes import DType, NDArray
 from ..._core._errors import BridgeError, UnsupportedDtypeError, unholdable
-from ..._core._hooks import Adopter, Blocker, Exchange, Glance, Observe, TreeNode
+from ..._core._hooks import Blocker, FastReader, TreeNode, TypeTraits
 from ..._core._imports import load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, foreign_kind, refusal
-from ..._core._sparse import Kit, sparse_refusal
-from . import _devices, _tensors
+from ..._core._sparse import SparseAdapter, sparse_refusal
+from ..._native._records import Adopter
+from . import _devices, _hooks, _tensors
 
 _LAZY_CHUNK_BYTES = 1 << 18
 _PLACEHOLDERS = ("FakeTensor", "FunctionalTensor")  # what torch.export runs a program on
@@ -34,19 +32,13 @@ _CAPABILITIES = Capabilities(
     downloads_in_place=True,
     names_stream=_devices.HAS_CUDA_DRIVER,
     uploads="blocking",
+    constant=True,
 )
-_NARROWING = types.MappingProxyType({"float64": "float32", "complex128": "complex64"})
 _WITHOUT_FLOAT64 = _CAPABILITIES._replace(
-    dtypes=frozenset(_tensors.DTYPES) - set(_NARROWING),
-    narrowing=_NARROWING,
+    dtypes=frozenset(_tensors.DTYPES) - set(_tensors.NARROWING),
+    narrowing=_tensors.NARROWING,
     narrowing_remedy="Use a device that has float64",
 )
-_LITERALS = {
-    torch.float32: _NARROWING,
-    torch.float16: {"float64": "float16", "complex128": "complex64"},
-    torch.bfloat16: {"float64": "bfloat16", "complex128": "complex64"},
-}
-_SIZES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)  # what the public call ends in
 
 
@@ -106,15 +98,8 @@ def _moves_to_host(x: Any, *args: Any, **kwargs: Any) -> bool:
     return blocks and _devices.is_cpu(where.device if isinstance(where, torch.Tensor) else where)
 
 
-def _is_predicting() -> bool:
-    prediction = sys.modules.get(f"{__package__}._prediction")
-    return hasattr(prediction, "predicting") and prediction.is_active()  # type: ignore[union-attr]
-
-
 class TorchBackend(Backend):
     name = "torch"
-    _is_steady = _has_fixed_capabilities = True
-    _current_gpu = staticmethod(getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device))
 
     def owns(self, x: object) -> bool:
         return isinstance(x, torch.Tensor)
@@ -159,8 +144,8 @@ class TorchBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> Any:
         return _tensors.from_view(view)
 
-    def fast_reader(self, kind: type) -> Callable[[Any], Glance | None] | None:
-        return None if _is_predicting() else _tensors.fast_reader(kind)
+    def fast_reader(self, kind: type) -> FastReader | None:
+        return None if _hooks.is_predicting() else _tensors.fast_reader(kind)
 
     def is_ready(self, x: Any) -> bool | None:
         return self._on_host(x) or _devices.is_idle(Device(x.device.type, x.device.index))
@@ -186,7 +171,7 @@ class TorchBackend(Backend):
             return CPU
         count = _devices.count(device.kind)
         if (device.number or 0) >= count or device.spread > 1:
-            raise self._no_such_device(device, ["cpu", *(f"{device.kind}:{n}" for n in range(count))])
+            raise no_such_device(self.name, device, ["cpu", *(f"{device.kind}:{n}" for n in range(count))])
         return Device(device.kind, _devices.current(device.kind) if device.number is None else device.number)
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
@@ -210,18 +195,6 @@ class TorchBackend(Backend):
     def adopt_dlpack(self, capsule: object, device: Device) -> Any:
         return _from_capsule(capsule)
 
-    def _from_cuda_interface(self, owner: object, interface: dict[str, Any]) -> Any:
-        # torch refuses the read-only flag and may ignore the stream, so both are handled here.
-        plain = {**interface, "data": (interface["data"][0], False), "stream": None}
-        wrapped = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=plain, owner=owner))
-        stream = interface.get("stream")
-        if stream is not None:
-            default = stream in (_dlpack.LEGACY_STREAM, _dlpack.PER_THREAD_STREAM)
-            where = wrapped.device
-            producer = torch.cuda.default_stream(where) if default else torch.cuda.ExternalStream(stream, where)
-            torch.cuda.current_stream(where).wait_stream(producer)
-        return wrapped
-
     def _on_host(self, x: Any) -> bool:
         return x.is_cpu or x.is_meta
 
@@ -235,48 +208,24 @@ class TorchBackend(Backend):
                 resolved = torch.empty(part.shape, dtype=x.dtype, device="cpu").copy_(part)
             yield index, _tensors.to_view(resolved)
 
-    def _note_written(self, x: Any) -> None:
-        # Autograd then notices if the tensor was saved for a backward pass.
-        if not x.is_inference():
-            torch.autograd.graph.increment_version(x)
-
-    def _start_fetch(self, arrays: Sequence[Any]) -> Callable[[], list[NDArray]]:
-        return _devices.start_downloads(arrays)
-
-    _start_downloads = _start_fetch
-
     def _capabilities_on(self, device: Device) -> Capabilities:
         return _CAPABILITIES if _devices.has_float64(device.kind, device.number) else _WITHOUT_FLOAT64
 
-    def _is_idle(self, device: Device) -> bool | None:
-        return _devices.is_idle(device)
-
-    def _drain(self, device: Device) -> None:
-        _devices.drain(device)
-
-    def _for_background(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        return _devices.for_background(device)
-
-    def _claim(self, x: Any, device: Device) -> Any:
-        x.record_stream(torch.cuda.current_stream(device.number))
-        return x
-
-    def _dlpack_exchange(self) -> Exchange | None:
-        return _tensors.exchange()
-
-    def _is_ordinary(self, kind: type) -> Callable[[Any], bool] | bool:
-        return lambda x: not (_tensors.is_recording() or _tensors.is_dual(x))
-
-    def _moves_itself(self, kind: type) -> bool:
-        return kind not in (torch.Tensor, torch.nn.Parameter)
-
-    def _is_intact(self, kind: type) -> bool:
-        return True
+    def _traits(self, kind: type) -> TypeTraits:
+        return TypeTraits(
+            is_intact=True,
+            is_ordinary=lambda x: not (_tensors.is_recording() or _tensors.is_dual(x)),
+            moves_itself=kind not in (torch.Tensor, torch.nn.Parameter),
+            exchange=_tensors.exchange(),
+        )
 
     def _adopter(self, dtype: DType, device: Device, row_major: bool) -> Adopter:
         exchange = _tensors.exchange()
-        standard = _dtypes.name_of(dtype) in _dtypes.STANDARD
-        return Adopter(_tensors.from_tidy_view if standard else _tensors.from_view, None, exchange and exchange.api)
+        return Adopter(
+            from_view=_tensors.from_tidy_view if _dtypes.name_of(dtype) in _dtypes.STANDARD else _tensors.from_view,
+            exchange_api=exchange.api if exchange else None,
+            is_tracing=_tensors.count_modes,  # a fake mode must see a constant being made
+        )
 
     def blockers(self) -> Sequence[Blocker]:
         names = "item numpy cpu __array__ __float__ __int__ __bool__ __index__ __complex__ __repr__ __format__"
@@ -287,16 +236,23 @@ class TorchBackend(Backend):
             Blocker(torch.Tensor, "to", applies=_moves_to_host, harmless=on_host),
         ]
 
-    def _watch_operators(
-        self, observe: Observe, note_device: Callable[[], None]
-    ) -> contextlib.AbstractContextManager[None]:
-        return load("._operators", __package__).watching(observe, note_device)
+    def _tape_hooks(self) -> _hooks.Tape:
+        return _hooks.Tape(self)
 
-    def _predict(self, observe: Observe) -> contextlib.AbstractContextManager[None]:
-        return load("._prediction", __package__).predicting(observe)
+    def _constructor_hooks(self) -> _hooks.Constructors:
+        return _hooks.Constructors(self)
 
-    def _is_predicted_on_device(self, x: Any) -> bool:
-        return _is_predicting() and load("._residence", __package__).on_device(x) and x.is_cpu
+    def _stream_hooks(self) -> _hooks.Streams:
+        return _hooks.Streams(self)
+
+    def _background_hooks(self) -> _hooks.Background:
+        return _hooks.Background(self)
+
+    def _storage_hooks(self) -> _hooks.Storage:
+        return _hooks.Storage(self)
+
+    def _watch_hooks(self) -> _hooks.Watching:
+        return _hooks.Watching(self)
 
     def _tree_node(self, x: object) -> TreeNode | None:
         node = getattr(getattr(torch.utils, "_pytree", None), "SUPPORTED_NODES", {}).get(type(x))
@@ -305,33 +261,8 @@ class TorchBackend(Backend):
         children, context = node.flatten_fn(x)
         return range(len(children)), children, lambda new: node.unflatten_fn(new, context)
 
-    _is_differentiated = staticmethod(_tensors.is_differentiated)  # type: ignore[assignment]
-
-    def _stack(self, items: Any, like: Any) -> Any:
-        if isinstance(items, list):
-            return torch.stack([self._stack(item, like) for item in items])
-        if isinstance(items, torch.Tensor):
-            return items
-        dtype = torch.result_type(like, items) if isinstance(items, int | float | complex) else None
-        return torch.as_tensor(items, dtype=dtype, device=like.device)
-
-    def _literal_dtypes(self) -> Mapping[str, str]:
-        return _LITERALS.get(torch.get_default_dtype(), {})
-
-    def _own_dtype(self, dtype: DType) -> Any:
-        return _tensors.DTYPES[_dtypes.name_of(dtype)]
-
-    def _is_size(self, kind: type) -> bool:
-        return kind in _SIZES
-
-    def _size_as_array(self, x: Any) -> Any:
-        return torch.scalar_tensor(x, dtype=_SIZES[type(x)])
-
-    def _is_sparse(self, x: Any) -> bool:
-        return x.layout is not torch.strided and not (x.is_mkldnn or x.is_nested)
-
-    def _sparse(self) -> Kit:
-        return load("._sparse", __package__).KIT
+    def _sparse_adapter(self) -> SparseAdapter:
+        return load("._sparse", __package__).ADAPTER
 
     def autodiff(self) -> Autodiff:
         return load("._autodiff", __package__)

@@ -46,7 +46,7 @@ def _as_tensor(number: Any) -> Any:
     return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
-def _kernel(operator: Any, rule: _waits.Rule) -> Callable[..., Any]:
+def _kernel(operator: Any, rule: _waits.WaitRule) -> Callable[..., Any]:
     key = getattr(torch.DispatchKey, _KEY)
     tensors = [
         n for n, each in enumerate(operator._schema.arguments) if str(each.type) == "Tensor" and not each.kwarg_only

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from ..._core._sparse import COMPRESSED, Format, Kit, Parts
+from ..._core._sparse import COMPRESSED, Format, Parts, SparseAdapter
 from ._tensors import is_differentiated
 
 
-class _Torch(Kit):
+class _Torch(SparseAdapter):
     name = "torch"
     coo: Format = "rows"
+
+    def holds(self, x: Any) -> bool:
+        return x.layout is not torch.strided and not (x.is_mkldnn or x.is_nested)
 
     def split(self, x: Any) -> Parts:
         shape, rebuilt = tuple(x.shape), None
@@ -48,4 +51,4 @@ class _Torch(Kit):
         return ("int32", "int64") if format in COMPRESSED else ("int64",)
 
 
-KIT = _Torch()
+ADAPTER = _Torch()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,18 @@ from torch.autograd import forward_ad
 
 from ..._core import _dtypes, _memory
 from ..._core._dtypes import DType, NDArray
-from ..._core._hooks import Exchange, Glance, checked
+from ..._core._hooks import FastRead, FastReader, checked
 from ..._native import accelerator
+from ..._native._records import Exchange
 
 DTYPES = {name: getattr(torch, name) for name in _dtypes.NUMERIC if hasattr(torch, name)}
 OPAQUE = np.dtype("V1")
+NARROWING = types.MappingProxyType({"float64": "float32", "complex128": "complex64"})
 _EXTENDED = frozenset(DTYPES[name] for name in _dtypes.EXTENDED if name in DTYPES)
+_KNOWN = frozenset(DTYPES.values())
 _BITS = {1: torch.int8, 2: torch.int16}
 
-_count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
+count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
 _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _skip_subclass = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 _GUARDS = [
@@ -46,7 +50,7 @@ def numpy_dtype(dtype: Any) -> DType:
 
 def is_recording() -> bool:
     """Whether operations are being traced, so that a copy made behind torch's back would become a constant."""
-    return bool(_count_modes()) or _is_jit_tracing()
+    return bool(count_modes()) or _is_jit_tracing()
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -90,7 +94,7 @@ def outside_jit() -> Iterator[None]:
 
 def snapshot(x: Any) -> Any:
     """A tensor of our own over the same storage, which another thread's ``x.data = ...`` leaves alone."""
-    if not _count_modes():
+    if not count_modes():
         return x.data
     with outside_transforms():
         return x.data
@@ -98,7 +102,7 @@ def snapshot(x: Any) -> Any:
 
 def to_view(x: Any) -> NDArray:
     """Tensor.numpy() locks the storage against resizing, which is what keeps the view valid."""
-    if not _count_modes():  # under a fake mode, torch 2.3 does not refuse: it gives uninitialised memory
+    if not count_modes():  # under a fake mode, torch 2.3 does not refuse: it gives uninitialised memory
         try:
             return _export(x)
         except (RuntimeError, TypeError):
@@ -127,7 +131,9 @@ def from_tidy_view(view: NDArray) -> Any:
     """For NumPy's own dtypes, where a read-only view goes quickest by DLPack."""
     if _memory.is_writable(view):
         return torch.from_numpy(view)
-    return torch.from_dlpack(view.__dlpack__(max_version=(1, 0))) if _takes_read_only() else from_view(view)
+    if count_modes() or not _takes_read_only():  # a fake mode must see a constant being made
+        return from_view(view)
+    return torch.from_dlpack(view.__dlpack__(max_version=(1, 0)))
 
 
 @functools.cache
@@ -152,35 +158,45 @@ def copy_as(x: Any, dtype: str, order: str, device: Any) -> Any:
 @functools.cache
 def exchange() -> Exchange | None:
     """The C exchange API, if this torch has it and a trial through it gives the right tensor."""
-    api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     sample = np.arange(6, dtype=np.float32).reshape(2, 3).T
     try:
         with outside_transforms():
-            if accelerator is None or not accelerator.exchange_works(api, sample):
-                return None
+            api = accelerator and accelerator.try_exchange(capsule, sample)
     except Exception:
         return None
-    start, nbytes, resizable = (_member(name, torch._C.StorageBase) for name in ("data_ptr", "nbytes", "resizable"))
-    storage, is_neg, is_conj = map(_member, ("untyped_storage", "is_neg", "is_conj"))
-    locks = (_numpy, functools.partial(_numpy, force=True), _export)
-    return Exchange(api, storage, start, nbytes, resizable, is_neg, is_conj, *locks)
+    if not api:
+        return None
+    return Exchange(
+        api=api,
+        storage=_member("untyped_storage"),
+        start=_member("data_ptr", torch._C.StorageBase),
+        nbytes=_member("nbytes", torch._C.StorageBase),
+        resizable=_member("resizable", torch._C.StorageBase),
+        is_negated=_member("is_neg"),
+        is_conjugated=_member("is_conj"),
+        lock=_numpy,
+        lock_detached=functools.partial(_numpy, force=True),
+        lock_extended=_export,
+    )
 
 
-def _read(x: Any) -> Glance:
-    return "autograd" if x.requires_grad else "writable", x
+def _read(x: Any) -> FastRead | None:
+    """The exchange API gives a dtype that torch packs, such as uint4, as plain bytes."""
+    return FastRead("autograd" if x.requires_grad else "writable", x) if x.dtype in _KNOWN else None
 
 
-def _read_subclass(x: Any) -> Glance | None:
+def _read_subclass(x: Any) -> FastRead | None:
     """Each call on a subclass would go through its __torch_function__, at many times the cost."""
     with _skip_subclass():
-        return "autograd" if x.requires_grad else "writable", x.data
+        return FastRead("autograd" if x.requires_grad else "writable", x.data) if x.dtype in _KNOWN else None
 
 
-def fast_reader(kind: Any) -> Callable[[Any], Glance | None] | None:
+def fast_reader(kind: Any) -> FastReader | None:
     if exchange() is None:
         return None
     if kind in (torch.Tensor, torch.nn.Parameter):
-        return checked(_read, [(_member("requires_grad"), {False})], "writable")
+        return checked(_read, [(_member("requires_grad"), {False}), (_member("dtype"), _KNOWN)], "writable")
     hooks = ("__torch_function__", "__torch_dispatch__", "is_cpu")
     plain = all(
         any(_member(name, kind) is _member(name, base) for base in (torch.Tensor, torch.nn.Parameter)) for name in hooks

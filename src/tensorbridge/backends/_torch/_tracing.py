@@ -47,7 +47,7 @@ def traits(x: Any, order: object) -> tuple[Any, ...]:
 def stand_in(dtype: Any, device: Any, requires_grad: bool, in_order: bool) -> Facts:
     place = CPU if device.type == "cpu" else Device(device.type, device.index)
     access: Any = "autograd" if requires_grad else "writable"
-    origin = _facts.shared_origin("torch", "torch", access, device=place, traced=True)
+    state = _facts.shared_state("torch", "torch", access, device=place, traced=True)
     return Facts(
-        origin, _dtypes.resolve(dtype), _facts.SEVERAL_AXES | (_facts.ROW_MAJOR | _facts.COLUMN_MAJOR) * in_order
+        state, _dtypes.resolve(dtype), _facts.SEVERAL_AXES | (_facts.ROW_MAJOR | _facts.COLUMN_MAJOR) * in_order
     )

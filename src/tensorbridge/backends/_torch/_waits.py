@@ -11,7 +11,7 @@ import torch
 from ..._core._hooks import Cause, Wait
 
 OnDevice = Callable[[Any], bool]
-Rule = Callable[[Sequence[Any], Mapping[str, Any], OnDevice], Wait | None]
+WaitRule = Callable[[Sequence[Any], Mapping[str, Any], OnDevice], Wait | None]
 
 _MASKS = (torch.bool, torch.uint8)
 _SPELLINGS = {"_local_scalar_dense": "item", "_unique2": "unique", "_linalg_check_errors": "linalg"}
@@ -52,7 +52,7 @@ def _index_put(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevi
     return _index(args, kwargs, on_device)
 
 
-def _reading(op: str, cause: Cause) -> Rule:
+def _reading(op: str, cause: Cause) -> WaitRule:
     def rule(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
         if kwargs.get("output_size") is not None:
             return None
@@ -61,7 +61,7 @@ def _reading(op: str, cause: Cause) -> Rule:
     return rule
 
 
-_BY_NAME: dict[str, Rule] = {
+_BY_NAME: dict[str, WaitRule] = {
     "copy_": _copy,
     "index": _index,
     **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_"), _index_put),
@@ -69,7 +69,7 @@ _BY_NAME: dict[str, Rule] = {
 
 
 @functools.cache
-def rule_for(operator: Any) -> Rule | None:
+def rule_for(operator: Any) -> WaitRule | None:
     name, tags = operator.overloadpacket.__name__, operator.tags
     if operator.namespace == "aten" and name in _BY_NAME:
         return _BY_NAME[name] if operator.name() == f"aten::{name}{'.Tensor' * (name == 'index')}" else None
@@ -87,7 +87,7 @@ def is_composite(operator: Any) -> bool:
     return has(torch.DispatchKey.CompositeImplicitAutograd) and not has(torch.DispatchKey.CPU)
 
 
-def operators_with_rules() -> Iterator[tuple[Any, Rule]]:
+def operators_with_rules() -> Iterator[tuple[Any, WaitRule]]:
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._core._dtypes import DType, NDArray
 from ..._runtime._api import convert, to_numpy
-from ..._sources._sparse import kit_of
+from ..._sources._sparse import adapter_of
 from .. import _inputs, _strategies
 from .._records import Case
 from .._strategies import Route
@@ -78,12 +78,12 @@ class Sparse(Array):
         return code if _strategies.waiting(route) is None else f"wait(*memory({code}))"
 
     def memory(self, result: Any) -> list[Any]:
-        kit = kit_of(result)
+        kit = adapter_of(result)
         assert kit is not None
         return [kit.split(result).values]
 
     def fault(self, array: Any, expected: Any, backend: str, device: str) -> str | None:
-        if kit_of(array) is None:
+        if adapter_of(array) is None:
             return f"it gave a dense {type(array).__name__}"
         if tuple(array.shape) != expected.shape:
             return f"the shape became {tuple(array.shape)}"

@@ -21,10 +21,10 @@ from ....backends import _registry
 from ...trees._tree import FlatTree
 from .._call import Call
 from . import _shapes
-from ._reruns import unnoticed
-from ._rule import Rule
+from ._custom_vjp import CustomVjp
+from ._reruns import replay_and_roll_back
 from ._runs import Runs
-from ._steps import Batch, Callee, dtype_of, is_inexact
+from ._transforms import Callee, Vmap, dtype_of, is_inexact
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -80,7 +80,7 @@ class Crossing:
             options["copy"] = True
         narrowing = backend.capabilities().narrowing
         if not any(_dtypes.name_of(dtype_of(x)) in narrowing for x in seeds):
-            return _executor.convert_many(seeds, request_for(backend.name, options), self.locate, self.contract.name)
+            return _executor.start(seeds, request_for(backend.name, options), self.locate, self.contract.name).finish()
         return [convert(x, backend.name, dtype=narrowing.get(dtype_of(x).name), **options) for x in seeds]  # type: ignore[arg-type]
 
     def locate(self, error: BridgeError, n: int) -> BridgeError:
@@ -129,11 +129,11 @@ class Crossing:
         return convert(y, backend.name, dtype=narrower if narrower and is_inexact(y) else None, sync="allow")
 
     def function(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """For the steps."""
+        """Run the user's function, and return (outputs, extras) as a transform takes them."""
         return [self._own(y) for y in self.run(values)], []
 
     def witnessed(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """For the steps of a rerun, which bring its results along."""
+        """As `function`, with the results also as extras, so that a rerun can be compared with the first run."""
         results = self.function(values)[0]
         return results, results
 
@@ -141,10 +141,10 @@ class Crossing:
         results, arrange = self._run(values)
         return [self._own(y) for y in results], arrange
 
-    def linearize(self, batches: Sequence[Batch], values: Sequence[Any], wrt: Mask) -> tuple[list[Any], Pullback]:
+    def linearize(self, batches: Sequence[Vmap], values: Sequence[Any], wrt: Mask) -> tuple[list[Any], Pullback]:
         if self.contract.vjp is None:
             return self.callee.linearize(self.callee.compose(self.function, batches), values, wrt)[:2]
-        rule = Rule(self.call, self.callee, self.inputs, self._complete)
+        rule = CustomVjp(self.call, self.callee, self.inputs, self._complete)
         return rule.linearize(self._for_rule, batches, values, wrt)
 
     def let_numbers_vary(self) -> None:
@@ -169,7 +169,7 @@ class Crossing:
     def _try_samples(self, specs: Sequence[Spec]) -> list[Spec]:
         samples = self.load(_shapes.samples(specs), in_graph=True, lent=False)
         try:
-            with np.errstate(all="ignore"), unnoticed(self.callee.autodiff, self.contract.is_pure):
+            with np.errstate(all="ignore"), replay_and_roll_back(self.callee.autodiff, self.contract.is_pure):
                 results = [convert(y, "numpy", sync="allow") for y in self.run(samples)]
         except Exception as error:
             raise InvalidArgumentError(
@@ -193,7 +193,7 @@ class Crossing:
 
     def _refused_among(self, samples: Sequence[Any], suspects: list[int]) -> list[int]:
         try:
-            with np.errstate(all="ignore"), unnoticed(self.callee.autodiff, self.contract.is_pure):
+            with np.errstate(all="ignore"), replay_and_roll_back(self.callee.autodiff, self.contract.is_pure):
                 results, pullback = self.linearize((), samples, tuple(n in suspects for n in range(len(samples))))
                 pullback([None] * len(results))
         except Exception:

@@ -1,4 +1,4 @@
-"""A crossing under some steps, as the caller's backend sees it."""
+"""A crossing under some transforms, as the caller's backend sees it."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from ...._runtime._api import convert
 from ...._runtime._cache import request_at, request_for
 from .. import _results
 from .._call import Call
-from . import _shapes, _steps
+from . import _shapes, _transforms
 from ._crossing import Crossing
-from ._reruns import RandomState, Start, agree, unnoticed
-from ._rule import only_first_derivatives
+from ._custom_vjp import only_first_derivatives
+from ._reruns import RandomState, Start, agree, replay_and_roll_back
 from ._runs import NO_RUN, Tape
-from ._steps import Batch, Jvp, Step, Vjp, dtype_of
+from ._transforms import Jvp, Transform, Vjp, Vmap, dtype_of
 
 _TICKET = Spec((), np.dtype(np.int32))
 _REFUSALS = (RuntimeError, NotImplementedError, TypeError, ValueError, LookupError)  # how frameworks lack a derivative
@@ -40,7 +40,7 @@ def cross(call: Call, is_traced: bool = True) -> Any:
     tree, positions = crossing.structure
     _results.refuse_iterator(call.contract, tree, "where neither a trace nor a gradient can follow it")
     if call.contract.detach:  # or a graph's backward pass would still come through here
-        results = [crossing.caller._stop_gradient(y) for y in results]
+        results = [crossing.caller._tape_hooks().stop_gradient(y) for y in results]
     return tree.replace(positions, results)
 
 
@@ -50,15 +50,15 @@ class Operation:
     """See the protocol `StagedOperation`."""
 
     crossing: Crossing
-    steps: tuple[Step, ...] = ()
+    transforms: tuple[Transform, ...] = ()
     wrt: Mask | None = None  # of a first run that is recorded
     has_ticket: bool = False
     is_derivative: bool = False
 
     def __repr__(self) -> str:
         name = self.crossing.contract.name
-        for step in self.steps:
-            name = f"{type(step).__name__.lower()}({name})"
+        for transform in self.transforms:
+            name = f"{type(transform).__name__.lower()}({name})"
         return name
 
     @property
@@ -94,7 +94,7 @@ class Operation:
         if self.is_derivative or not self.crossing.contract.is_differentiable:
             return self
         both = tuple(wrt if self.wrt is None else map(max, wrt, self.wrt))
-        return Operation(self.crossing, self.steps, both, ticket)
+        return Operation(self.crossing, self.transforms, both, ticket)
 
     def vjp(self, wrt: Sequence[bool], outputs: Sequence[bool]) -> Operation:
         return self._derived(Vjp(tuple(wrt), tuple(outputs)))
@@ -102,7 +102,7 @@ class Operation:
     def jvp(self, wrt: Sequence[bool], outputs: Sequence[bool]) -> Operation:
         return self._derived(Jvp(tuple(wrt), tuple(outputs)))
 
-    def _derived(self, step: Step) -> Operation:
+    def _derived(self, transform: Transform) -> Operation:
         self.check_differentiable()
         if self.is_derivative and self.crossing.contract.vjp is not None:
             raise only_first_derivatives(self.crossing.contract.name)
@@ -111,16 +111,18 @@ class Operation:
                 f"{self.crossing.contract.backend} gives {self.crossing.contract.name} only first derivatives. "
                 "Differentiate it once, or write it in torch, JAX or TensorFlow."
             )
-        return self._with((*self.steps, step))
+        return self._with((*self.transforms, transform))
 
-    def _with(self, steps: tuple[Step, ...]) -> Operation:
-        return Operation(self.crossing, steps, None, self.has_ticket, is_derivative=True)
+    def _with(self, transforms: tuple[Transform, ...]) -> Operation:
+        return Operation(self.crossing, transforms, None, self.has_ticket, is_derivative=True)
 
     def transposed(self, seeded: Sequence[bool]) -> tuple[Operation, int] | None:
-        *inner, step = self.steps
-        if not isinstance(step, Jvp):
+        *inner, transform = self.transforms
+        if not isinstance(transform, Jvp):
             return None
-        return self._with((*inner, Vjp(step.wrt, tuple(map(bool, spread(step.outputs, seeded)))))), sum(step.wrt)
+        return self._with((*inner, Vjp(transform.wrt, tuple(map(bool, spread(transform.outputs, seeded)))))), sum(
+            transform.wrt
+        )
 
     def batched(self, mapped: Sequence[bool], size: int, same_random: bool = False) -> tuple[Operation, Mask]:
         crossing = self.crossing
@@ -129,26 +131,28 @@ class Operation:
         same_random = same_random or crossing.contract.is_seeded or not any(arguments)
         if not self.is_derivative:
             crossing.let_numbers_vary()
-            return dataclasses.replace(self, steps=(*self.steps, Batch(arguments, size, same_random))), arguments
+            return dataclasses.replace(
+                self, transforms=(*self.transforms, Vmap(arguments, size, same_random))
+            ), arguments
         in_trail = any(trail) if trail else any(arguments)
         trail = [*[in_trail] * (len(trail) - 1), False] if trail else []
-        *inner, last = self.steps
-        is_first = isinstance(last, Vjp) and all(isinstance(step, Batch) for step in inner)
+        *inner, last = self.transforms
+        is_first = isinstance(last, Vjp) and all(isinstance(transform, Vmap) for transform in inner)
         if is_first and in_trail and all(compress(arguments, last.wrt)):  # type: ignore[union-attr]
             # Each row has gradients of its own, so this is the pullback of the batch, which the first run has kept.
             seeds = [True] * (len(values) - len(arguments))
-            return self._with((*inner, Batch(arguments, size, same_random), last)), (*trail, *arguments, *seeds)
-        return self._with((*self.steps, Batch(tuple(values), size, same_random, in_trail))), (*trail, *values)
+            return self._with((*inner, Vmap(arguments, size, same_random), last)), (*trail, *arguments, *seeds)
+        return self._with((*self.transforms, Vmap(tuple(values), size, same_random, in_trail))), (*trail, *values)
 
     def output_specs(self, operands: Sequence[Spec]) -> list[Spec]:
         trail, values = self.split(operands)
-        found = _steps.output_specs(self.steps, values, trail[:-1] if trail else self.crossing.result_specs)
+        found = _transforms.output_specs(self.transforms, values, trail[:-1] if trail else self.crossing.result_specs)
         return [*found, _TICKET] if self._gives_ticket else found
 
     def check_runnable(self) -> None:
         """JAX makes a jvp on its way to a vjp, so this is known only when one is about to run."""
         contract = self.crossing.contract
-        if contract.vjp is not None and any(isinstance(step, Jvp) for step in self.steps):
+        if contract.vjp is not None and any(isinstance(transform, Jvp) for transform in self.transforms):
             raise only_first_derivatives(contract.name)
 
     # Running, for each kind of caller.
@@ -160,7 +164,9 @@ class Operation:
         if outputs is None:
             return [convert(y, values[0]) for y in self._zeros(operands)]
         if self.is_derivative:
-            return self._to_examples(outputs, _steps.examples(self.steps, values, trail[:-1] or [None] * len(outputs)))
+            return self._to_examples(
+                outputs, _transforms.examples(self.transforms, values, trail[:-1] or [None] * len(outputs))
+            )
         example = next(x for x, each in zip(values, crossing.inputs, strict=True) if each is crossing.call.example)
         # The caller may write to its results, and a derivative needs them as they were.
         is_kept = self.wrt is not None and crossing.callee.backend.capabilities().access != "immutable"
@@ -185,7 +191,7 @@ class Operation:
         converted = list(outputs)
         for (device, cast), members in groups.items():
             request = request_at((caller, device), options | {"dtype": cast})
-            found = _executor.convert_many([outputs[n] for n in members], request, crossing.locate, repr(self))
+            found = _executor.start([outputs[n] for n in members], request, crossing.locate, repr(self)).finish()
             for n, y in zip(members, found, strict=True):
                 converted[n] = y
         return converted
@@ -205,7 +211,7 @@ class Operation:
             )
         outputs = [y if dtype_of(y) == spec.dtype else _cast(y, spec) for y, spec in zip(outputs, specs, strict=True)]
         request = request_for(to, {"sync": "allow", "donate": self.is_derivative and not lent})
-        return _executor.convert_many(outputs, request, crossing.locate, repr(self))
+        return _executor.start(outputs, request, crossing.locate, repr(self)).finish()
 
     def run_on_gpu(self, operands: Sequence[Any], outputs: Sequence[Any], specs: Sequence[Spec], stream: int) -> None:
         backend, device = self.crossing.callee.backend, self.gpu
@@ -216,7 +222,7 @@ class Operation:
             views = [convert(x, backend.name, writable=False, sync="allow") for x in operands]
             for buffer, y in zip(outputs, self.run_in_graph(views, specs, backend.name, lent=True), strict=True):
                 out = convert(buffer, backend.name, copy=False, sync="allow")
-                backend.assign(out, convert(backend._stop_gradient(y), out, sync="allow"))
+                backend.assign(out, convert(backend._tape_hooks().stop_gradient(y), out, sync="allow"))
         finally:
             order(device.number, ours, stream)
 
@@ -242,7 +248,10 @@ class Operation:
         if tape is not None and tape.addresses and not self._has_memory_of(tape, arguments, lent):
             runs.spend(ticket)
         loaded = crossing.load(arguments, in_graph, lent)
-        with self._refusing(), unnoticed(crossing.callee.autodiff, crossing.contract.is_pure, runs.start(ticket)):
+        with (
+            self._refusing(),
+            replay_and_roll_back(crossing.callee.autodiff, crossing.contract.is_pure, runs.start(ticket)),
+        ):
             outputs, again = self._run_again(loaded, seeds)
         self._check_same_run(trail[:-1] if trail else runs.results, again)
         return outputs
@@ -256,8 +265,8 @@ class Operation:
         before = RandomState.now(autodiff)
         with contextlib.nullcontext() if autodiff is None else autodiff.journal(True) as rewind:
             if any(self.wrt):
-                results, pullback = crossing.linearize(self.steps, loaded, self.wrt)  # type: ignore[arg-type]
-                tape = Tape(pullback, self.wrt, self.steps, self._addresses(values) if lent else None, in_graph)
+                results, pullback = crossing.linearize(self.transforms, loaded, self.wrt)  # type: ignore[arg-type]
+                tape = Tape(pullback, self.wrt, self.transforms, self._addresses(values) if lent else None, in_graph)
             else:
                 results = self._run_plainly(loaded)
         # A graph may run for ever, so it keeps only the states that matter.
@@ -269,7 +278,11 @@ class Operation:
 
     def _run_plainly(self, values: list[Any]) -> list[Any]:
         crossing = self.crossing
-        return crossing.callee.compose(crossing.function, self.steps)(values)[0] if self.steps else crossing.run(values)
+        return (
+            crossing.callee.compose(crossing.function, self.transforms)(values)[0]
+            if self.transforms
+            else crossing.run(values)
+        )
 
     def _addresses(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         describe = self.crossing.callee.backend.describe
@@ -283,46 +296,46 @@ class Operation:
     def _can_use(self, tape: Tape, arguments: Sequence[Any], lent: bool) -> bool:
         """Whether this is the tape's pullback, perhaps for batches of cotangents."""
         depth = len(tape.batches)
-        if self.steps[:depth] != tape.batches:
+        if self.transforms[:depth] != tape.batches:
             return False
-        step, *outer = self.steps[depth:]
+        transform, *outer = self.transforms[depth:]
         return (
-            isinstance(step, Vjp)
-            and all(compress(tape.wrt, step.wrt))
-            and all(isinstance(each, Batch) and not any(each.mapped[: len(arguments)]) for each in outer)
+            isinstance(transform, Vjp)
+            and all(compress(tape.wrt, transform.wrt))
+            and all(isinstance(each, Vmap) and not any(each.mapped[: len(arguments)]) for each in outer)
             and self._has_memory_of(tape, arguments, lent)
         )
 
     def _pull_back(self, tape: Tape, seeds: list[Any]) -> list[Any]:
         depth = len(tape.batches)
-        step: Any = self.steps[depth]
-        count = len(step.wrt)
+        transform: Any = self.transforms[depth]
+        count = len(transform.wrt)
 
         def pull_back(cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            gradients = spread(tape.wrt, tape.pullback(spread(step.outputs, cotangents)))
-            return list(compress(gradients, step.wrt)), []
+            gradients = spread(tape.wrt, tape.pullback(spread(transform.outputs, cotangents)))
+            return list(compress(gradients, transform.wrt)), []
 
-        batches: Any = self.steps[depth + 1 :]
+        batches: Any = self.transforms[depth + 1 :]
         over_seeds = [dataclasses.replace(batch, mapped=batch.mapped[count:]) for batch in batches]
-        return self.crossing.callee.compose(pull_back, over_seeds, self.steps[: depth + 1])(seeds)[0]
+        return self.crossing.callee.compose(pull_back, over_seeds, self.transforms[: depth + 1])(seeds)[0]
 
     def _run_again(self, arguments: list[Any], seeds: list[Any]) -> tuple[list[Any], list[Any]]:
         """The outputs, and the function's results with an axis for each batch."""
         crossing = self.crossing
         if crossing.contract.vjp is None:
-            return crossing.callee.compose(crossing.witnessed, self.steps)([*arguments, *seeds])
-        depth = next(n for n, step in enumerate(self.steps) if isinstance(step, Vjp))
-        batches: Any = self.steps[:depth]
-        step: Any = self.steps[depth]
+            return crossing.callee.compose(crossing.witnessed, self.transforms)([*arguments, *seeds])
+        depth = next(n for n, transform in enumerate(self.transforms) if isinstance(transform, Vjp))
+        batches: Any = self.transforms[:depth]
+        transform: Any = self.transforms[depth]
 
         def by_rule(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            results, pullback = crossing.linearize(batches, values[: len(arguments)], step.wrt)
-            return pullback(spread(step.outputs, values[len(arguments) :])), results
+            results, pullback = crossing.linearize(batches, values[: len(arguments)], transform.wrt)
+            return pullback(spread(transform.outputs, values[len(arguments) :])), results
 
-        return crossing.callee.compose(by_rule, self.steps[depth + 1 :])([*arguments, *seeds])
+        return crossing.callee.compose(by_rule, self.transforms[depth + 1 :])([*arguments, *seeds])
 
     def _check_same_run(self, first: Sequence[Any], again: Sequence[Any]) -> None:
-        batches = [step for step in reversed(self.steps) if isinstance(step, Batch)]
+        batches = [transform for transform in reversed(self.transforms) if isinstance(transform, Vmap)]
         added = tuple(axis for axis, batch in enumerate(batches) if not batch.in_trail)
 
         def is_same(old: Any, new: Any) -> bool:

@@ -79,7 +79,7 @@ def on_trial(autodiff: Autodiff | None, is_pure: bool) -> Iterator[tuple[RandomS
 
 
 @contextlib.contextmanager
-def unnoticed(autodiff: Autodiff | None, is_pure: bool, first: Start | None = None) -> Iterator[None]:
+def replay_and_roll_back(autodiff: Autodiff | None, is_pure: bool, first: Start | None = None) -> Iterator[None]:
     """The block draws what the `first` run drew, and leaves no change behind."""
     with on_trial(autodiff, is_pure) as (_, undo):
         try:
@@ -96,8 +96,8 @@ def agree(first: NDArray, again: NDArray) -> bool:
     """Whether they differ by rounding at most: a transform may choose other kernels."""
     if not _dtypes.is_inexact(first.dtype):
         return bool(np.all(first == again))
-    step = float(load("ml_dtypes").finfo(first.dtype).eps)
-    tolerance = step ** (2 / 3) if first.real.itemsize >= 4 else 2 * step
+    transform = float(load("ml_dtypes").finfo(first.dtype).eps)
+    tolerance = transform ** (2 / 3) if first.real.itemsize >= 4 else 2 * transform
     with np.errstate(all="ignore"):
         wide = np.complex128 if first.dtype.kind == "c" else np.float64
         first, again = first.astype(wide), again.astype(first.dtype).astype(wide)

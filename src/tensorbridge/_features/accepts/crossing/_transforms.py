@@ -1,6 +1,6 @@
 """Batches and derivatives as data, and what each does to a function of the callee's framework.
 
-Steps are listed from the function outwards. The extras of the function, its results, pass through all of them,
+Transforms are listed from the function outwards. The extras of the function, its results, pass through all of them,
 so that a rerun can be compared with the first run.
 """
 
@@ -23,7 +23,7 @@ from ._reruns import RandomState, on_trial
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class Vmap:
     mapped: Mask
     size: int
     same_random: bool
@@ -42,7 +42,7 @@ class Jvp:
     outputs: Mask
 
 
-Step = Batch | Vjp | Jvp
+Transform = Vmap | Vjp | Jvp
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,55 +60,57 @@ def is_inexact(x: Any) -> bool:
 
 
 def output_specs(
-    steps: Sequence[Step], values: Sequence[Spec], results: Sequence[Spec] | Callable[[Sequence[Spec]], list[Spec]]
+    transforms: Sequence[Transform],
+    values: Sequence[Spec],
+    results: Sequence[Spec] | Callable[[Sequence[Spec]], list[Spec]],
 ) -> list[Spec]:
     """`results` are those of the trail, or a function that finds them from the function's own arguments."""
-    if not steps:
+    if not transforms:
         return results(values) if callable(results) else list(results)
-    *inner, step = steps
-    if isinstance(step, Vjp):
-        return list(compress(values, step.wrt))
-    if isinstance(step, Jvp):
-        return list(compress(output_specs(inner, values[: len(step.wrt)], results), step.outputs))
+    *inner, transform = transforms
+    if isinstance(transform, Vjp):
+        return list(compress(values, transform.wrt))
+    if isinstance(transform, Jvp):
+        return list(compress(output_specs(inner, values[: len(transform.wrt)], results), transform.outputs))
 
     def row(spec: Spec) -> Spec:
         return Spec((spec.shape or ())[1:], spec.dtype)
 
-    if step.in_trail and not callable(results):
+    if transform.in_trail and not callable(results):
         results = [row(spec) for spec in results]
-    found = output_specs(inner, merge(step.mapped, map(row, compress(values, step.mapped)), values), results)
-    return [Spec((step.size, *(spec.shape or ())), spec.dtype) for spec in found]
+    found = output_specs(inner, merge(transform.mapped, map(row, compress(values, transform.mapped)), values), results)
+    return [Spec((transform.size, *(spec.shape or ())), spec.dtype) for spec in found]
 
 
-def examples(steps: Sequence[Step], values: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def examples(transforms: Sequence[Transform], values: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """For each output of a derivative, the operand whose dtype and device it has."""
-    for n in reversed(range(len(steps))):
-        step = steps[n]
-        if isinstance(step, Vjp):
-            return list(compress(values, step.wrt))
-        if isinstance(step, Jvp):
-            return list(compress(examples(steps[:n], values, results), step.outputs))
+    for n in reversed(range(len(transforms))):
+        transform = transforms[n]
+        if isinstance(transform, Vjp):
+            return list(compress(values, transform.wrt))
+        if isinstance(transform, Jvp):
+            return list(compress(examples(transforms[:n], values, results), transform.outputs))
     return list(results)
 
 
 class Callee:
-    """Carries steps out in the function's framework."""
+    """Carries transforms out in the function's framework."""
 
     def __init__(self, backend: Backend, is_pure: bool, vectorises: bool) -> None:
         self.backend, self.is_pure = backend, is_pure
         self.autodiff: Any = backend.autodiff()
         self._vectorises = vectorises and self.autodiff is not None
-        self._looped: set[tuple[Step, ...]] = set()
+        self._looped: set[tuple[Transform, ...]] = set()
 
-    def compose(self, function: Function, steps: Sequence[Step], below: Sequence[Step] = ()) -> Function:
-        """`below` are the steps that `function` already has."""
-        for n, step in enumerate(steps):
-            if isinstance(step, Batch):
-                function = functools.partial(self._batch, function, step, (*below, *steps[: n + 1]))
-            elif isinstance(step, Vjp):
-                function = functools.partial(self._vjp, function, step)
+    def compose(self, function: Function, transforms: Sequence[Transform], below: Sequence[Transform] = ()) -> Function:
+        """`below` are the transforms that `function` already has."""
+        for n, transform in enumerate(transforms):
+            if isinstance(transform, Vmap):
+                function = functools.partial(self._batch, function, transform, (*below, *transforms[: n + 1]))
+            elif isinstance(transform, Vjp):
+                function = functools.partial(self._vjp, function, transform)
             else:
-                function = functools.partial(self._jvp, function, step)
+                function = functools.partial(self._jvp, function, transform)
         return function
 
     def like(self, x: Any, example: Any) -> Any:
@@ -144,22 +146,22 @@ class Callee:
 
         return results, pull_back, extras
 
-    def _vjp(self, function: Function, step: Vjp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        count = len(step.wrt)
-        _, pullback, extras = self.linearize(function, values[:count], step.wrt, step.outputs)
-        return pullback(spread(step.outputs, values[count:])), extras
+    def _vjp(self, function: Function, transform: Vjp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        count = len(transform.wrt)
+        _, pullback, extras = self.linearize(function, values[:count], transform.wrt, transform.outputs)
+        return pullback(spread(transform.outputs, values[count:])), extras
 
-    def _jvp(self, function: Function, step: Jvp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        count = len(step.wrt)
-        part = _InexactPart(function, values[:count], step.wrt, step.outputs)
-        given = compress(spread(step.wrt, values[count:]), part.chosen)
+    def _jvp(self, function: Function, transform: Jvp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        count = len(transform.wrt)
+        part = _InexactPart(function, values[:count], transform.wrt, transform.outputs)
+        given = compress(spread(transform.wrt, values[count:]), part.chosen)
         tangents, everything = self.autodiff.jvp(part, part.primals, list(map(self.like, given, part.primals)))
         results, extras = part.divide(everything)
-        pairs = compress(zip(spread(part.kept, tangents), results, strict=True), step.outputs)
+        pairs = compress(zip(spread(part.kept, tangents), results, strict=True), transform.outputs)
         return [self.autodiff.zeros_like(y) if tangent is None else tangent for tangent, y in pairs], extras
 
     def _batch(
-        self, function: Function, step: Batch, steps: tuple[Step, ...], values: Sequence[Any]
+        self, function: Function, transform: Vmap, transforms: tuple[Transform, ...], values: Sequence[Any]
     ) -> tuple[list[Any], list[Any]]:
         count = 0
 
@@ -169,42 +171,44 @@ class Callee:
             count = len(outputs)
             return [*outputs, *extras]
 
-        found = self._vectorised(flat, step, values) if self._vectorises and steps not in self._looped else None
+        found = (
+            self._vectorised(flat, transform, values) if self._vectorises and transforms not in self._looped else None
+        )
         if found is None:
-            self._looped.add(steps)
-            found = self.stack_rows(self.each_row(flat, step, values), step)
+            self._looped.add(transforms)
+            found = self.stack_rows(self.each_row(flat, transform, values), transform)
         return found[:count], found[count:]
 
-    def _vectorised(self, function: Pullback, step: Batch, values: Sequence[Any]) -> list[Any] | None:
+    def _vectorised(self, function: Pullback, transform: Vmap, values: Sequence[Any]) -> list[Any] | None:
         with on_trial(self.autodiff, self.is_pure) as (before, undo):
             try:
-                found = self.autodiff.vmap(function, values, step.mapped, step.same_random)
+                found = self.autodiff.vmap(function, values, transform.mapped, transform.same_random)
                 # What Python or NumPy drew would be the same in every row.
-                if step.same_random or before.used_since(self.autodiff)[:2] == (None, None):
+                if transform.same_random or before.used_since(self.autodiff)[:2] == (None, None):
                     return found
             except Exception:  # a fault of the function's own shows again in the loop
                 pass
             undo()
             return None
 
-    def each_row(self, function: Callable[[Sequence[Any]], Any], step: Batch, values: Sequence[Any]) -> list[Any]:
+    def each_row(self, function: Callable[[Sequence[Any]], Any], transform: Vmap, values: Sequence[Any]) -> list[Any]:
         """An empty batch has one row, of zeros, to find the shapes."""
-        mapped = list(compress(values, step.mapped))
-        if not step.size:
+        mapped = list(compress(values, transform.mapped))
+        if not transform.size:
             with on_trial(self.autodiff, self.is_pure) as (_, undo):
-                found = function(merge(step.mapped, [self.zeros(tuple(x.shape)[1:], x) for x in mapped], values))
+                found = function(merge(transform.mapped, [self.zeros(tuple(x.shape)[1:], x) for x in mapped], values))
                 undo()
             return [found]
-        start, rows = RandomState.now(self.autodiff) if step.same_random else None, []
-        for n in range(step.size):
+        start, rows = RandomState.now(self.autodiff) if transform.same_random else None, []
+        for n in range(transform.size):
             if start is not None and n:
                 start.restore(self.autodiff)
-            rows.append(function(merge(step.mapped, [x[n, ...] for x in mapped], values)))
+            rows.append(function(merge(transform.mapped, [x[n, ...] for x in mapped], values)))
         return rows
 
-    def stack_rows(self, rows: Sequence[Sequence[Any]], step: Batch) -> list[Any]:
+    def stack_rows(self, rows: Sequence[Sequence[Any]], transform: Vmap) -> list[Any]:
         stacked = [self.stack(column) for column in zip(*rows, strict=True)]
-        return stacked if step.size else [x[:0] for x in stacked]
+        return stacked if transform.size else [x[:0] for x in stacked]
 
 
 class _InexactPart:

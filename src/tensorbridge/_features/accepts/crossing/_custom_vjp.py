@@ -17,7 +17,7 @@ from ...._sources import is_array
 from ...trees._tree import FlatTree
 from .._call import Call
 from .._homes import Input
-from ._steps import Batch, Callee, dtype_of, is_inexact
+from ._transforms import Callee, Vmap, dtype_of, is_inexact
 
 # The function's flat results, and a way to put other arrays in their places.
 Run = Callable[[Sequence[Any]], tuple[list[Any], Callable[[Sequence[Any]], Any]]]
@@ -30,8 +30,8 @@ def only_first_derivatives(name: str) -> GradientError:
     )
 
 
-class Rule:
-    """A tape refers to it, so it must not refer to the crossing: that cycle would keep each step's arrays."""
+class CustomVjp:
+    """A tape refers to it, so it must not refer to the crossing: that cycle would keep each transform's arrays."""
 
     def __init__(
         self, call: Call, callee: Callee, inputs: Sequence[Input], complete: Callable[[Any], list[Any]]
@@ -40,7 +40,7 @@ class Rule:
         self._call, self._callee, self._inputs, self._complete = call, callee, inputs, complete
 
     def linearize(
-        self, run: Run, batches: Sequence[Batch], values: Sequence[Any], wrt: Mask
+        self, run: Run, batches: Sequence[Vmap], values: Sequence[Any], wrt: Mask
     ) -> tuple[list[Any], Pullback]:
         if not batches:
             results, arrange = run(values)
