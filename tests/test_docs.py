@@ -55,6 +55,22 @@ def test_links(page):
             assert anchor in anchors(target), f"{target.name} has no #{anchor}"
 
 
+@pytest.mark.once
+def test_every_option_is_in_the_manuals_table():
+    section = (ROOT / "docs/converting.md").read_text(encoding="utf-8").partition("## Options")[2].partition("\n## ")[0]
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", section)) == set(inspect.signature(bridge.to_numpy).parameters) - {"x"}
+
+
+@pytest.mark.once
+def test_the_architecture_names_types_and_files_that_exist():
+    page, package = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), ROOT / "src/tensorbridge"
+    source = "".join(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
+    types = re.findall(r"(?m)^\| `([A-Z]\w+)`", page)
+    assert types and [name for name in types if not re.search(rf"(?m)^class {name}\b", source)] == []
+    files = set(re.findall(r"`(_\w+/[\w/]+\.py)`", page))
+    assert files and [path for path in files if not (package / path).is_file()] == []
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
