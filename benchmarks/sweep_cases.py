@@ -246,6 +246,11 @@ def increment(x: np.ndarray) -> np.ndarray:
     return x
 
 
+def increment_as(x: Any, to: str) -> Any:
+    with bridge.borrow(x, to) as loan:
+        return increment(loan)
+
+
 def error(truth: np.ndarray, guess: np.ndarray) -> np.ndarray:
     return np.abs(guess - truth)
 
@@ -295,7 +300,18 @@ HELPERS = {
     **DECORATED,
     **{
         each.__name__: each
-        for each in (centred, of_batch, increment, error, mlx_array, mxnet_array, csr_tensor, jax_bcsr, tf_sparse)
+        for each in (
+            centred,
+            of_batch,
+            increment,
+            increment_as,
+            error,
+            mlx_array,
+            mxnet_array,
+            csr_tensor,
+            jax_bcsr,
+            tf_sparse,
+        )
     },
     **{each.__name__: each for each in (Pair, collections, dataclasses)},
 }
@@ -362,6 +378,13 @@ def calls() -> Iterator[Case]:
         )
 
 
+def loans() -> Iterator[Case]:
+    for name, to, idiom in [("tensor", "numpy", "x.numpy()"), ("ndarray", "torch", "torch.from_numpy(x)")]:
+        yield Case(
+            "borrow", f"borrow, {name} as {to}", SOURCES[name].make, f"increment_as(x, '{to}')", [f"increment({idiom})"]
+        )
+
+
 def all_cases() -> list[Case]:
     bridge.register_backend(Grids())
-    return [*conversions(), *trees(), *calls()]
+    return [*conversions(), *trees(), *calls(), *loans()]

@@ -81,6 +81,6 @@ def is_unholdable(error: BaseException) -> bool:
 
 def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
     """Refuse a value that is not one of `allowed`. Types must match too, so 1 is not True."""
-    if not any(isinstance(value, type(choice)) and value == choice for choice in allowed):
+    if not (isinstance(value, str | bool | None) and value in allowed):
         choices = ", ".join(map(repr, allowed))
         raise InvalidArgumentError(f"{name}={value!r} is not allowed. Pass one of: {choices}.")

@@ -12,7 +12,7 @@ from .._core._imports import load
 from .._core._options import OptionArguments
 from .._plan import _loans
 from .._runtime import _executor
-from .._runtime._cache import request_at, request_for
+from .._runtime._cache import Request, request_at, request_for
 from .._runtime._steps import Job
 
 if TYPE_CHECKING:
@@ -34,10 +34,7 @@ class _Loan(contextlib.ContextDecorator):
         self._array, self._to, self._options = x, to, options
 
     def __enter__(self) -> Any:
-        x, to, options = self._array, self._to, self._options
-        if options:
-            _loans.check_options(request_for(to, options).options)
-        job = self._job = _prepare(x, to, options)
+        job = self._job = _prepare(self._array, request_for(self._to, self._options))
         self._loan = _executor.run(job)
         self._as_lent = _bring_back(job, self._loan, copy=True) if job.dtype != job.view.info.dtype else None
         return self._loan
@@ -53,14 +50,17 @@ class _Loan(contextlib.ContextDecorator):
             job.view.backend._storage_hooks().note_written(job.view.array)
 
 
-def _prepare(x: Any, to: Any, given: OptionArguments) -> Job:
-    job = _executor.prepare(x, request_for(to, {**given, "writable": None, "copy": given.get("copy") or None}))
+def _prepare(x: Any, request: Request) -> Job:
+    _loans.check_options(request.options)
+    job = _executor.prepare(x, request.variant(writable=None, copy=request.options.copy or None))
     view, info = job.view, job.view.info
     is_assignable = view.backend._storage_hooks().is_assignable(view.array, info.access)
     _loans.check_loan(info, is_assignable, job.recipe, job.target.capabilities)
-    if job.recipe.route == "identity":
-        return job
-    return Job(x, view, request_for(to, {**given, "writable": True}).target_for(view.state, view))
+    return (
+        job
+        if job.recipe.route == "identity"
+        else Job(x, view, request.variant(writable=True).target_for(view.state, view))
+    )
 
 
 def _order_streams(job: Job, loan: Any) -> bool:

@@ -23,7 +23,7 @@ def for_target(reader: Reader, x: Any, target: Backend, device: Device | None, o
         return _for_own_framework(reader, type(x), device, options) if reader.backend is target else reader
     if _obstacles.asks_nothing(options) and target.owns(x):
         return _sparing_lazy_arrays(reader, target, device)
-    return _for_unowned(reader, type(x), target, options)
+    return _for_unowned(reader, type(x), target, device, options)
 
 
 def _for_own_framework(reader: Reader, kind: type, device: Device | None, options: Options) -> Reader:
@@ -55,10 +55,13 @@ def _sparing_lazy_arrays(reader: Reader, target: Backend, device: Device | None)
     return reader._replace(fast=None, as_is=stays, full=full)
 
 
-def _for_unowned(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
+def _for_unowned(reader: Reader, kind: type, target: Backend, device: Device | None, options: Options) -> Reader:
     keeps = options.unsupported == "keep"
     if _sparse.matrix_backend(kind) and options.sparse is not None:
-        return reader._replace(fast=None, is_array=True)
+        stays = _sparse.matrix_backend(kind) == target.name and device is None and options.writable is None
+        return reader._replace(
+            fast=None, is_array=True, as_is=stays and _obstacles.asks_nothing(options._replace(order="K"))
+        )
     is_text = issubclass(kind, str) and options.dtype is None and not _holds_text(target)
     if keeps and (kind is type(None) or is_text or _sparse.matrix_backend(kind)):
         reader = reader._replace(as_is=True)

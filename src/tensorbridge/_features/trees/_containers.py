@@ -21,47 +21,85 @@ class Attribute(str):
     """A key that is written as `.name` in a path."""
 
 
+Opener = Callable[[Any], TreeNode]
+_MAX_TYPES = 256
+
+
+def _open_plain_sequence(x: Any) -> TreeNode:
+    return range(len(x)), x, type(x)
+
+
+def _open_dict(x: Any) -> TreeNode:
+    keys = list(x)
+    return keys, list(x.values()), functools.partial(_rebuild_dict, x, keys)
+
+
+_PLAIN: dict[type, Opener] = {
+    list: _open_plain_sequence,
+    tuple: _open_plain_sequence,
+    dict: _open_dict,
+    collections.OrderedDict: _open_dict,
+}
+_openers: dict[type, Opener] = {}  # of containers only: any other type may yet be registered as one
+
+
 def open_container(x: Any) -> TreeNode | None:
     """The keys and children of `x` and a way to rebuild it, or None if `x` is not a container."""
     kind = type(x)
-    if kind is list or kind is tuple:
-        return range(len(x)), x, kind
-    if kind is dict or kind is collections.OrderedDict:
-        keys = list(x)
-        return keys, list(x.values()), functools.partial(_rebuild_dict, x, keys)
-    node = _open_other(x)
-    if node is None:
+    if kind in _PLAIN:
+        return _PLAIN[kind](x)
+    opener = _openers.get(kind) or _choose_opener(x)
+    if opener is None:
         return None
-    children, rebuild = node[1:]
+    if len(_openers) < _MAX_TYPES:
+        _openers[kind] = opener
+    keys, children, rebuild = opener(x)
     # A configuration object or a shape has nothing to convert, and may not survive being rebuilt.
-    return node[0], children, lambda new: x if all(map(operator.is_, new, children)) else rebuild(new)
+    return keys, children, lambda new: x if all(map(operator.is_, new, children)) else rebuild(new)
 
 
-def _open_other(x: Any) -> TreeNode | None:
+def _choose_opener(x: Any) -> Any:
     if matrix_backend(type(x)):  # one of SciPy's formats is a dict
         return None
     if not isinstance(x, dict) and not optree.tree_is_leaf(x, none_is_leaf=True):
-        children, metadata, entries, unflatten = optree.tree_flatten_one_level(x, none_is_leaf=True)
-        if optree.is_namedtuple(x) and len(children) == len(x):  # its constructor may check what it is given
-            return [*map(Attribute, x._fields)], list(x), functools.partial(_rebuild_sequence, x)
-        return entries, children, functools.partial(unflatten, metadata)
+        if optree.is_namedtuple(x) and len(_open_registered(x)[1]) == len(x):  # its constructor may check its input
+            return functools.partial(_open_named_tuple, [*map(Attribute, x._fields)])
+        return _open_registered
     if isinstance(x, tuple) and hasattr(x, "_fields"):  # JAX would take it for a named tuple, and call it as one
-        return _open_tuple_with_attributes(x)
+        return _open_tuple_with_attributes
     if type(x) is not collections.defaultdict:
         for backend in _registry.imported():
-            node = backend._tree_node(x)
-            if node is not None:
-                return node
+            if backend._tree_node(x) is not None:
+                return backend._tree_node
     if isinstance(x, Mapping):
-        keys = list(x)
-        values = [x[key] for key in keys]
-        return keys, values, functools.partial(_rebuild_mapping, x, keys, values)
+        return _open_mapping
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        names = [Attribute(field.name) for field in dataclasses.fields(x) if hasattr(x, field.name)]
-        return names, [getattr(x, name) for name in names], functools.partial(_rebuild_dataclass, x, names)
-    if isinstance(x, list | tuple):
-        return range(len(x)), list(x), functools.partial(_rebuild_sequence, x)
-    return None
+        return functools.partial(_open_dataclass, [Attribute(field.name) for field in dataclasses.fields(x)])
+    return _open_sequence if isinstance(x, list | tuple) else None
+
+
+def _open_registered(x: Any) -> TreeNode:
+    children, metadata, entries, unflatten = optree.tree_flatten_one_level(x, none_is_leaf=True)
+    return entries, children, functools.partial(unflatten, metadata)
+
+
+def _open_named_tuple(names: list[Attribute], x: Any) -> TreeNode:
+    return names, list(x), functools.partial(_rebuild_sequence, x)
+
+
+def _open_sequence(x: Any) -> TreeNode:
+    return range(len(x)), list(x), functools.partial(_rebuild_sequence, x)
+
+
+def _open_mapping(x: Any) -> TreeNode:
+    keys = list(x)
+    values = [x[key] for key in keys]
+    return keys, values, functools.partial(_rebuild_mapping, x, keys, values)
+
+
+def _open_dataclass(fields: list[Attribute], x: Any) -> TreeNode:
+    names = [name for name in fields if hasattr(x, name)]
+    return names, [getattr(x, name) for name in names], functools.partial(_rebuild_dataclass, x, names)
 
 
 def _open_tuple_with_attributes(x: Any) -> TreeNode:

@@ -68,13 +68,17 @@ def is_dual(x: Any) -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
-    """Under torch.func and torch.export, even detaching a constant gives a wrapper with no memory."""
-    with contextlib.ExitStack() as stack:
-        for guard in _GUARDS:
-            stack.enter_context(guard())
-        yield
+class outside_transforms:
+    """A block hidden from torch.func and torch.export, under which even detaching gives a wrapper with no memory."""
+
+    def __enter__(self) -> None:
+        self._guards = [guard() for guard in _GUARDS]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
 
 
 # torch's first use of NumPy imports it inside a C++ static's initialiser. Two threads doing that at once deadlock.
