@@ -360,8 +360,8 @@ def test_and_in_tensorflow():
 
 @LIBRARIES
 def test_a_polars_frame_is_built_once_and_its_own_memory_is_never_written(monkeypatch):
-    calls, original = [], pl.DataFrame.__array__
-    monkeypatch.setattr(pl.DataFrame, "__array__", lambda x, *args: calls.append(1) or original(x, *args))
+    calls, original = [], pl.DataFrame.to_numpy
+    monkeypatch.setattr(pl.DataFrame, "to_numpy", lambda x, **options: calls.append(1) or original(x, **options))
     assert bridge.to_numpy(pl.DataFrame({"a": [1.0, 2], "b": [3.0, 4]})).tolist() == [[1, 3], [2, 4]] and calls == [1]
     for frame in (pl.DataFrame({"a": [1.0, 2]}), pl.from_numpy(np.array([[1.0, 3], [2, 4]], order="F"))):
         bridge.to_numpy(frame, writable=True)[:] = 0

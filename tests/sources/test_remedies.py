@@ -1,6 +1,7 @@
 """Whatever a refusal advises works, and changes no value without saying so. The advice is read from the message."""
 
 import contextlib
+import decimal
 import random
 import re
 import warnings
@@ -15,7 +16,7 @@ import tensorbridge as bridge
 
 BIG = 2**53 + 1
 MATRIX = [[0, 1.5], [2, 0]]
-ADMITS_LOSS = re.compile(r"to round it|wrap around|overflow to infinity|If yours allow it")
+ADMITS_LOSS = re.compile(r"to round (it|them)|wrap around|overflow to infinity|If yours allow it")
 CODE = re.compile(
     r"np\.(?:where|ma\.filled)\(.*?value.*?\)|jax\.random\.key_data\(x\)|x\.\w+(?= to say)"
     r"|(?:\(x - x\.min\(\)\)|x) / np\.timedelta64\(.*?\)|x\.\w+\(.*?\)"
@@ -62,6 +63,7 @@ INPUTS = {
     "durations": ("", lambda: np.array([1, 2**33], "m8[s]"), [1, 2**33]),
     "dates": ("", lambda: np.array(["2020-01-01", "2020-01-02"], "M8[D]"), [0, 86400]),
     "text": ("", lambda: np.array(["a", "b", "a"]), [0, 1, 0]),
+    "object numbers": ("", lambda: np.array([[decimal.Decimal("9.50"), 2]]), [[9.5, 2]]),
     "records": ("", lambda: np.array([(1, 2.5)], "i4,f4"), [1]),
     "masked": ("", lambda: np.ma.array([1, -999], mask=[0, 1]), [1, 0]),
     "huge integer": ("", lambda: 2**70 + 1, 2**70 + 1),
@@ -156,8 +158,6 @@ def remedies(attempt, message):
     yield from (attempt._replace(x=do()) for words, do in in_words.items() if words in advice)
     if "tensorbridge.empty()" in advice and type(x) is np.ndarray:
         yield attempt._replace(x=aligned(x))
-    if "cast them yourself" in advice:
-        yield attempt._replace(x=np.array(x, np.float64), admitted=True)
 
 
 def dense(result):

@@ -14,10 +14,8 @@ from .._core._options import Options
 from .._core._protocol import Backend
 from .._plan import _casts
 from .._runtime import _targets
-from .._sources import _protocols, _sparse, _wrappers, open_view
+from .._sources import _protocols, _sparse, _tables, _wrappers, open_view
 from ..backends import _registry
-
-_TABLES = frozenset({"pandas", "polars", "pyarrow"})
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,8 @@ def describe(x: Any, /) -> Description:
     name = _protocols.name_of(x)
     if _sparse.matrix_backend(type(x)) == "cupy":
         return Description(name, x.shape, x.dtype, describe(x.data).device, describe(x.data).ready)
-    if _protocols.packages_of(type(x)) & _TABLES and _protocols.has_protocol(x) and hasattr(x, "__len__"):
-        no_rows = open_view(getattr(x, "iloc", x)[:0]).info
-        return Description(name, (len(x), *no_rows.shape[1:]), no_rows.dtype, str(CPU), True)
+    if (table := _tables.describe(x)) is not None:
+        return Description(name, *table, str(CPU), True)
     if isinstance(getattr(x, "dtype", None), np.dtype) and hasattr(x, "shape") and _is_on_host(x):
         is_lazy = hasattr(x, "compute") and bool(getattr(x, "chunks", None))
         return Description(name, tuple(x.shape), x.dtype, str(CPU), not is_lazy)

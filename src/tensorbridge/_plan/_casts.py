@@ -48,7 +48,10 @@ def _remedy(source: DType, target: Capabilities, options: Options) -> str:
     if source.kind in "mM":
         start = "(x - x.min())" if source.kind == "M" else "x"
         return f'Make numbers of them first, in a unit of your choice, as in {start} / np.timedelta64(1, "s")'
-    if source.kind in "SUOT":
+    if source.kind == "O":
+        floats = "float64" if "float64" in held else "float32"
+        return f'If they are numbers, such as decimals, pass dtype="{floats}" to round them. If not, encode them first'
+    if source.kind in "SUT":
         return "Make numbers of them first: parse them, or encode them as np.unique(x, return_inverse=True) does"
     if source.names:
         return "Convert its fields one at a time"

@@ -13,8 +13,8 @@ from .._core._options import Options
 from .._core._protocol import Backend
 from .._core._view import Reader, View
 from .._plan import _obstacles, _rules
-from . import _literals, _native_dtypes, _sparse
-from ._readers import item_reader
+from . import _literals, _native_dtypes, _sparse, _tables
+from ._readers import guarded, item_reader
 
 
 def for_target(reader: Reader, x: Any, target: Backend, device: Device | None, options: Options) -> Reader:
@@ -69,6 +69,8 @@ def _for_unowned(reader: Reader, kind: type, target: Backend, device: Device | N
         reader = _for_literals(reader, kind, target, options)
     elif options.literals and reader.backend._constructor_hooks().size_converter(kind):
         reader = reader._replace(is_array=True)
+    if _tables.is_table(kind):
+        reader = guarded(_tables.reader_for(kind, reader, _tables.Wanted.of(target.capabilities(), options)), kind)
     return _refusing_late(reader) if keeps else reader
 
 
@@ -78,14 +80,13 @@ def _holds_text(target: Backend) -> bool:
 
 
 def _for_literals(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
-    fast: Any = _literals.fast_reader(kind, item_reader, target)
     asked = options.dtype_asked_for(_dtypes.resolve("int64"))
-    if asked is not None and _dtypes.is_inexact(asked):
-        fast = functools.partial(_literals.read_as_floats, fast)
+    rounds = asked is not None and _dtypes.is_inexact(asked)
+    fast = _literals.fast_reader(kind, item_reader, target, rounds)
     if options.literals:
         fast = _literals.through_list(kind, functools.partial(_native_dtypes.read, fast, target, options))
     is_leaf = bool(options.literals) and issubclass(kind, int | float | complex)
-    stack = functools.partial(_literals.open_stack, item_reader, target=target)
+    stack = functools.partial(_literals.open_stack, item_reader, target=target, rounds=rounds)
     return reader._replace(fast=fast, full=stack, is_array=is_leaf)
 
 

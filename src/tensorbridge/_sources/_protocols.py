@@ -21,6 +21,8 @@ from .._core._view import reraise
 from ._sparse import matrix_backend
 
 _PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array_struct__", "__array__")
+HAS_NULLS = "has nulls, which a dense array cannot mark"
+NULLS_REMEDY = "Fill them (fill_null, fillna), or drop the rows that have them"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +72,7 @@ def _read_lazy(x: Any) -> FastRead:
 
 def _read_buffer(x: Any) -> FastRead:
     try:
-        return "writable", memoryview(x)
+        return FastRead("writable", memoryview(x))
     except Exception as error:
         reraise(x, error)
 
@@ -81,14 +83,14 @@ def read(may_be_buffer: bool, x: Any) -> FastRead | None:
     if hasattr(x, "nnz") and (hasattr(x, "toarray") or hasattr(x, "todense")):
         what = f"the sparse {type_name(x)}"
         raise sparse_refusal(what) if matrix_backend(type(x)) else foreign_kind(what, "Call x.todense() first")
-    if hasattr(x, "null_count") and _count_nulls(x):
-        raise nulls_error(x)
     try:
+        if hasattr(x, "null_count") and has_protocol(x) and _count_nulls(x):
+            raise UnsupportedArrayError(f"cannot convert this {type_name(x)}: it {HAS_NULLS}. {NULLS_REMEDY}.")
         failure = None
         if hasattr(x, "__dlpack__"):
             try:
                 return _read_dlpack(x)
-            except Exception as error:  # Arrow's bit-packed booleans, say, which the next protocol reads
+            except Exception as error:  # a dtype that DLPack lacks, say, which the next protocol reads
                 failure = error
         elif hasattr(x, "__cuda_array_interface__"):
             return None
@@ -102,18 +104,12 @@ def _count_nulls(x: Any) -> int:
     return count() if callable(count) else count
 
 
-def nulls_error(x: object) -> UnsupportedArrayError:
-    return UnsupportedArrayError(
-        f"cannot convert this {type_name(x)}: it has nulls, which a dense array cannot mark. "
-        "Fill them (fill_null, fillna) or drop them first."
-    )
-
-
 def _read_dlpack(x: Any) -> FastRead | None:
     if not hasattr(x, "__dlpack_device__"):
-        return None if hasattr(x, "__cuda_array_interface__") else ("writable", _dlpack.consume(_dlpack.request(x)))
+        is_on_cuda = hasattr(x, "__cuda_array_interface__")
+        return None if is_on_cuda else FastRead("writable", _dlpack.consume(_dlpack.request(x)))
     device = x.__dlpack_device__()[0]
-    return ("writable", _dlpack.view_of(x)) if device in _dlpack.HOST_TYPES else None
+    return FastRead("writable", _dlpack.view_of(x)) if device in _dlpack.HOST_TYPES else None
 
 
 def _read_as_numpy(x: Any, may_be_buffer: bool, failure: Exception | None) -> FastRead:
@@ -122,14 +118,15 @@ def _read_as_numpy(x: Any, may_be_buffer: bool, failure: Exception | None) -> Fa
         if interface.get("mask") is not None and not np.all(interface["mask"]):  # here True marks what is valid
             raise refusal(f"the masked {type_name(x)}", "Fill it first")
         # PIL hands over a new bytes object each time.
-        return "built" if isinstance(interface.get("data"), bytes) else "writable", np.asarray(_Interface(interface, x))
+        access = "built" if isinstance(interface.get("data"), bytes) else "writable"
+        return FastRead(access, np.asarray(_Interface(interface, x)))
     if may_be_buffer:
         try:
             buffer = memoryview(x)
         except (TypeError, BufferError, ValueError):
             pass
         else:
-            return "writable", np.asarray(buffer)
+            return FastRead("writable", np.asarray(buffer))
     if hasattr(x, "__array_struct__"):
         return read_method(functools.partial(np.asanyarray, x))
     if hasattr(x, "__array__"):
@@ -166,13 +163,14 @@ def read_method(
         first = np.asarray(first)
     if owner_references is not None:
         if references <= _LONE and owner_references <= _LONE_OWNER:
-            return "built", first
+            return FastRead("built", first)
         if keeps_no_copies:
-            return "writable", first
+            return FastRead("writable", first)
     if asks_once:
-        return "writable", first
+        return FastRead("writable", first)
     second = method()
-    return "writable" if second is first or not first.size or np.may_share_memory(first, second) else "built", first
+    is_lent = second is first or not first.size or np.may_share_memory(first, second)
+    return FastRead("writable" if is_lent else "built", first)
 
 
 def _call_and_count(method: Callable[[], Any]) -> tuple[NDArray, int, Any]:

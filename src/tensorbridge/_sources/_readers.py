@@ -29,10 +29,17 @@ def reader_of(x: object) -> Reader:
 
 def _choose(x: Any) -> Reader:
     kind, reader = type(x), _choose_for_values(x)
+    if not reader.owned and _tables.is_table(kind):
+        reader = _tables.reader_for(kind, reader)
     if reader.backend.name != "numpy" or not reader.is_array:
         return reader
     if not reader.owned and (unwrap := _wrappers.unwrapper(kind)):
         reader = _wrappers.look_inside(reader, unwrap, open_view)
+    return guarded(reader, kind)
+
+
+def guarded(reader: Reader, kind: type) -> Reader:
+    """`reader`, which also looks for a mask or a unit if instances of `kind` can have one."""
     return _wrappers.guard_meaning(reader) if _meaning.may_have_meaning(kind) else reader
 
 
@@ -61,7 +68,7 @@ def _choose_for_values(x: Any) -> Reader:
     return Reader(
         backend=hub,
         full=_open_on_device,
-        fast=_tables.fast_reader(x) or _protocols.fast_reader(x),
+        fast=_protocols.fast_reader(x),
         states=host_states(_protocols.name_of(x), hub.name, f"a {type_name(x)} has to build an array to give one"),
         is_array=is_array,
     )

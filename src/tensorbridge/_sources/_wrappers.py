@@ -62,7 +62,7 @@ def guard_meaning(reader: Reader) -> Reader:
         # NumPy's own subclasses come back from to_numpy as they are, unit and all. Others lose it even then.
         if not reader.owned and info.backend == "numpy":
             info = info._replace(backend=_protocols.name_of(x))
-        return View(view.backend, view.array, view.held, info, _meaning.lost_unit(x))
+        return View(view.backend, view.array, view.held, info, _meaning.lost_unit(x) or view.state.loss)
 
     def fast(x: Any) -> FastRead | None:
         return None if _meaning.mask_error(x) or _meaning.lost_unit(x) else reader.read_fast(x)

@@ -113,7 +113,8 @@ def _construct(view: NDArray) -> Any:
         if not all(isinstance(item, str | bytes) for item in view.flat):
             raise unholdable(
                 UnsupportedDtypeError(
-                    "tensorflow can hold strings, but not other objects. Make numbers of them first, with x.astype()."
+                    "tensorflow can hold strings, but not other objects. "
+                    'If they are numbers, such as decimals, pass dtype="float64" to round them.'
                 )
             )
         try:
