@@ -232,7 +232,9 @@ def test_the_sync_command(tmp_path, capsys):
 
 def test_stored_results_of_version_1_open_whole(tmp_path):
     bench.Results.load(STORED).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(STORED.read_text())
+    old = json.loads(STORED.read_text())
+    rows = [row | {"shape": "", "sample": "", "options": ""} for row in old["measurements"]]
+    assert json.loads((tmp_path / "again.json").read_text()) == old | {"version": 2, "measurements": rows}
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "saved.json").write_text(STORED.read_text(), encoding, newline="\r\n")
         assert bench.Results.load(tmp_path / "saved.json") == bench.Results.load(STORED)
@@ -267,7 +269,8 @@ def test_compare_flags_only_what_is_beyond_the_noise(tmp_path, capsys):
     [
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: "[]", "not a tensorbridge bench file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "measurements[0].shape is missing"),
         (lambda text: text.replace('"nbytes"', '"bytes"'), "measurements[0].nbytes is missing"),
         (lambda text: text.replace('"size": ', '"size": true, "was": '), "measurements[0].size is True"),
         (lambda text: text.replace('"seconds": ', '"seconds": null, "was": '), "has status 'ok'"),

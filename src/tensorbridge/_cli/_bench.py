@@ -18,16 +18,19 @@ if TYPE_CHECKING:
     from ..bench import Results
 
 INTERRUPTED = 130
+_CONSTANTS = {"true": True, "false": False, "none": None}
 _LISTS = {
     "pairs": "source:target pairs (default: all that are installed)",
+    "targets": "frameworks to convert to, in place of --pairs",
     "inputs": "array (the default), list, pandas, polars, pyarrow, tree, sparse, batches; or all",
     "sizes": "bytes in an input, such as 4096 or 64MiB (default: 1KiB,256KiB,16MiB)",
-    "dtypes": "default: float32",
+    "shapes": "shapes such as 32x3x224x224, in place of the default sizes",
+    "dtypes": "of the inputs (default: float32)",
     "layouts": "dense (the default), transposed, stepped, reversed, channel-flip, nhwc-to-nchw, nchw-to-nhwc, "
     "misaligned, byte-swapped, read-only",
     "devices": "cpu (the default), cuda, cuda:1",
     "strategies": "bridge-share, bridge-copy, dlpack, constructor, via-numpy, autoray, bridge-c-order, opencv, "
-    "bridge-prefetch, thread (default: all that apply)",
+    "bridge-prefetch, thread, bridge-auto (default: all that apply)",
 }
 
 
@@ -46,6 +49,15 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("bench", help="compare ways of converting arrays")
     for name, text in _LISTS.items():
         parser.add_argument(f"--{name}", type=_comma_separated, action="extend", metavar="A,B", help=text)
+    parser.add_argument("--sample", metavar="FILE.npy", help="convert this array, in place of generated inputs")
+    parser.add_argument(
+        "--options",
+        type=_comma_separated,
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE,...",
+        help="options of convert, which say what the right result is, as in dtype=float32,order=C,copy=true",
+    )
     parser.add_argument(
         "--add",
         action="append",
@@ -91,6 +103,14 @@ def _load_function(text: str) -> tuple[str, Callable[..., Any]]:
     return name or attribute, function
 
 
+def _read_option(text: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise InvalidArgumentError(f"{text!r} is not an option. Write NAME=VALUE, as in dtype=float32 or copy=true.")
+    value = value.strip("'\"")  # as the table's heading spells it
+    return name, _CONSTANTS.get(value.lower(), value)
+
+
 def _given(parsed: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in names if getattr(parsed, name, None) is not None}
 
@@ -123,7 +143,13 @@ def _plot_folder(path: str) -> Path:
 def _run_strategies(parsed: argparse.Namespace) -> int:
     from ..bench import run
 
-    options = _given(parsed, *_LISTS, "repeats", "timeout") | {"custom": dict(map(_load_function, parsed.add))}
+    if parsed.shapes and len(parsed.shapes) > 1 and all(map(str.isdigit, parsed.shapes)):
+        raise InvalidArgumentError(
+            f"--shapes {','.join(parsed.shapes)} could be one shape or several. Write {'x'.join(parsed.shapes)} for "
+            "one, or use --sizes for several lengths."
+        )
+    options = _given(parsed, *_LISTS, "sample", "repeats", "timeout")
+    options |= {"custom": dict(map(_load_function, parsed.add)), "options": dict(map(_read_option, parsed.options))}
     folder = None if parsed.plots is None else _plot_folder(parsed.plots)
     results = _measure(parsed, run, options)
     if folder is not None and results.best():

@@ -23,6 +23,11 @@ class Change(NamedTuple):
     ratio: float | None
 
     @property
+    def is_change(self) -> bool:
+        """Whether both runs have the row, and it differs beyond the noise."""
+        return self.verdict not in ("same", "added", "removed")
+
+    @property
     def is_regression(self) -> bool:
         """Whether the row became slower, or stopped being right."""
         return self.verdict in ("slower", "broken")
@@ -31,9 +36,7 @@ class Change(NamedTuple):
 def _rows(results: Records) -> dict[tuple[Any, ...], tuple[str, Any]]:
     rows: dict[tuple[Any, ...], tuple[str, Any]] = {}
     for row in results.measurements:
-        label = (
-            f"{row.source}:{row.target} {format_bytes(row.size)} {row.dtype} {row.layout} {row.device} {row.strategy}"
-        )
+        label = " ".join((f"{row.source}:{row.target}", format_bytes(row.size), *row.case[3:], row.strategy))
         rows[(*row.case, row.strategy)] = (label, row)
     for timed in results.sync:
         label = f"{timed.backend} {timed.device} {timed.side}x{timed.side} {timed.work}"
@@ -62,10 +65,17 @@ def _verdict(before: Any, after: Any) -> str:
 
 
 def compare(before: Records, after: Records) -> list[Change]:
-    """One `Change` for each row. A time has changed if it moved by over 15% and by over three spreads."""
+    """One `Change` for each row. A time has changed if it moved by over 15% and by over three spreads.
+
+    Rows are compared only if their case and job are the same. The others are "added" or "removed".
+    """
     old, new = _rows(before), _rows(after)
     if not old.keys() & new.keys():
-        raise InvalidArgumentError("the two runs have no case in common. Run both with the same flags.")
+        first, second = (next((label for label, _ in rows.values()), "nothing") for rows in (old, new))
+        raise InvalidArgumentError(
+            f"the two runs have no case in common: one starts with {first}, and the other with {second}. "
+            "Run both with the same flags, sample and options."
+        )
     changes = []
     for key, (label, _) in (old | new).items():
         a, b = (rows[key][1] if key in rows else None for rows in (old, new))

@@ -11,11 +11,14 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from .._core._errors import InvalidArgumentError
 from .._core._memory import host_capacity
+from .._core._text import format_bytes
 from .._native import absence, accelerator
 from .._version import __version__
 from ._timing import read_kib
 
+_COPIES_HELD = 8  # the source and the expected values (twice the size when stepped), results, and memcpy's block
 _DISTRIBUTIONS = re.compile(
     r"numpy|torch|jax|jaxlib|tensorflow(-cpu)?|mxnet(-cu\d+)?|cupy(-\w+)?|mlx|autoray|"
     r"opencv(-\w+)+|pandas|polars|pyarrow|scipy"
@@ -57,3 +60,12 @@ def available_memory() -> int | None:
     """What is free now where the system says, and otherwise all that there is."""
     least = min(read_kib("/proc/meminfo", "MemAvailable") or math.inf, host_capacity())
     return None if least == math.inf else int(least)
+
+
+def check_fits(nbytes: int, copies: int = _COPIES_HELD) -> None:
+    available = available_memory()
+    if available is not None and nbytes * copies > available:
+        raise InvalidArgumentError(
+            f"arrays of {format_bytes(nbytes)} need about {format_bytes(nbytes * copies)} of memory, and "
+            f"{format_bytes(available)} is available. Use at most {format_bytes(available // copies)}."
+        )

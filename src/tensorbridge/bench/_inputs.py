@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from typing import Any
 
@@ -49,6 +50,38 @@ def parse_size(size: int | str) -> int:
     return nbytes
 
 
+def parse_shape(shape: Any) -> tuple[int, ...]:
+    """Read (32, 3, 224, 224) or "32x3x224x224"."""
+    try:
+        lengths = tuple(map(int, re.split("[xX]", shape)) if isinstance(shape, str) else map(operator.index, shape))
+    except (TypeError, ValueError):
+        lengths = ()
+    if min(lengths, default=0) < 1 or len(lengths) > _memory.MAX_DIMS:
+        raise InvalidArgumentError(
+            f"{shape!r} is not a shape. Pass lengths of 1 or more, as in 32x3x224x224 or shapes=[(32, 3, 224, 224)]."
+        )
+    return lengths
+
+
+def spell_shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def stored_shape(layout: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the dense array whose view in `layout` has `shape`."""
+    axes = PERMUTATIONS.get(layout)
+    if len(shape) != len(axes or shape) or (layout in ("stepped", "reversed") and len(shape) < 2):
+        raise InvalidArgumentError(
+            f"the layout {layout} needs {len(axes) if axes else 'at least 2'} axes, and {spell_shape(shape)} has "
+            f"{len(shape)}. Choose another shape or layout."
+        )
+    if axes:
+        return tuple(shape[axes.index(axis)] for axis in range(len(axes)))
+    if layout == "stepped":
+        return (shape[0], 2 * shape[1], *shape[2:])
+    return (math.prod(shape) + 1,) if layout == "misaligned" else shape
+
+
 def _base_shape(layout: str, count: int) -> tuple[int, ...]:
     if layout == "misaligned":
         return (count + 1,)
@@ -87,15 +120,28 @@ def can_exist(source: str, layout: str) -> bool:
 
 
 def make_input(
-    source: str, size: int | str, dtype: Any = "float32", layout: str = "dense", device: str | None = None
+    source: str,
+    size: int | str | tuple[int, ...],
+    dtype: Any = "float32",
+    layout: str = "dense",
+    device: str | None = None,
 ) -> tuple[Any, NDArray]:
-    """A finished array of `source` with about `size` bytes of values, and those values in NumPy."""
+    """A finished array of `source` with about `size` bytes of values, and those values in NumPy.
+
+    A tuple in place of the size is the array's shape.
+    """
     check_choice("layout", layout, LAYOUTS)
     if not can_exist(source, layout):
         raise UnsupportedArrayError(f"{source} has no {layout} arrays. Use numpy as the source.")
     resolved = _dtypes.resolve(dtype)
-    base = _filled(_base_shape(layout, max(1, parse_size(size) // resolved.itemsize)), resolved)
-    return wait(_view(_own(base, source, device), layout)), base if layout == "byte-swapped" else _view(base, layout)
+    if isinstance(size, tuple):
+        base = _filled(stored_shape(layout, parse_shape(size)), resolved)
+    else:
+        base = _filled(_base_shape(layout, max(1, parse_size(size) // resolved.itemsize)), resolved)
+    x, values = _view(_own(base, source, device), layout), base if layout == "byte-swapped" else _view(base, layout)
+    if isinstance(size, tuple) and layout == "misaligned":
+        x, values = x.reshape(size), values.reshape(size)
+    return wait(x), values
 
 
 def _own(values: NDArray, source: str, device: str | None) -> Any:
@@ -111,7 +157,9 @@ def make_rows(nbytes: int, dtype: str, columns: int) -> NDArray:
 
 
 def make_several(case: Case, device: str, count: int) -> tuple[list[Any], list[NDArray]]:
-    """Dense arrays with different values, which come to the size of `case` together; and those values."""
+    """Dense arrays with different values, and those values. Each has the case's shape, or a share of its size."""
     resolved = _dtypes.resolve(case.dtype)
-    values = list(_filled((count, *_base_shape("dense", max(1, case.size // resolved.itemsize // count))), resolved))
+    elements = max(1, case.size // resolved.itemsize // count)
+    shape = parse_shape(case.shape) if case.shape else _base_shape("dense", elements)
+    values = list(_filled((count, *shape), resolved))
     return wait([_own(each, case.source, device) for each in values]), values

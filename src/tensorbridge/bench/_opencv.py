@@ -12,11 +12,11 @@ _WAYS: dict[str, tuple[Any, str]] = {
     "transposed": (lambda x: x.T, "cv2.transpose(stored)"),
     "reversed": (lambda x: x[::-1, ::-1], "cv2.flip(stored, -1)"),
     "channel-flip": (
-        lambda x: x[..., ::-1].reshape(-1, *x.shape[2:]),
+        lambda x: x[..., ::-1].reshape(-1, *x.shape[-2:]),
         "cv2.cvtColor(stored, cv2.COLOR_BGR2RGB).reshape(x.shape)",
     ),
-    "nhwc-to-nchw": (lambda x: x.transpose(0, 2, 3, 1), "split_each(cv2, stored, np.empty(x.shape, x_dtype))"),
-    "nchw-to-nhwc": (lambda x: x.transpose(0, 3, 1, 2), "merge_each(cv2, stored, np.empty(x.shape, x_dtype))"),
+    "nhwc-to-nchw": (lambda x: x.transpose(0, 2, 3, 1), "split_each(cv2, stored, np.empty(x.shape, x.dtype))"),
+    "nchw-to-nhwc": (lambda x: x.transpose(0, 3, 1, 2), "merge_each(cv2, stored, np.empty(x.shape, x.dtype))"),
 }
 
 
@@ -32,8 +32,12 @@ def _merge_each(cv2: Any, images: NDArray, out: NDArray) -> NDArray:
     return out
 
 
-def expression(layout: str) -> str | None:
-    """What makes a C-ordered NumPy array of `x`."""
+def expression(layout: str, shape: tuple[int, ...] | None) -> str | None:
+    """What makes a C-ordered NumPy array of `x`. A `shape` that the user chose may be no image's."""
+    if shape and layout == "channel-flip" and (len(shape) not in (3, 4) or shape[-1] != 3):
+        return None
+    if shape and layout == "reversed" and len(shape) != 2:
+        return None
     return _WAYS[layout][1] if layout in _WAYS else None
 
 

@@ -30,12 +30,17 @@ def _timed(results: Records) -> list[Measurement]:
     return rows
 
 
+def _variant(row: Measurement) -> str:
+    """What sets a case apart, other than its pair and its size."""
+    return _label(", ".join(filter(None, (row.dtype, row.layout, row.device, row.sample, row.options))))
+
+
 def plot_sizes(results: Records, path: _stored.PathLike) -> None:
     rows = _timed(results)
-    variants = {(row.dtype, row.layout, row.device) for row in rows}
+    variants = {_variant(row) for row in rows}
     panels: dict[str, list[Measurement]] = {}
     for row in rows:
-        variant = f"\n{row.dtype}, {row.layout}, {row.device}" if len(variants) > 1 else ""
+        variant = f"\n{_variant(row)}" if len(variants) > 1 else ""
         panels.setdefault(_label(f"{row.source} → {row.target}") + variant, []).append(row)
     strategies = list(dict.fromkeys(row.strategy for row in rows))
     columns = min(3, len(panels))

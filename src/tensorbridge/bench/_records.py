@@ -10,21 +10,32 @@ Progress = Callable[[int, int, str], object]
 
 
 class Case(NamedTuple):
+    """One input, with where it goes and how. `Measurement` describes the fields."""
+
     source: str
     target: str
     size: int
     dtype: str
     layout: str  # an array's, or the name of another kind of input
     device: str
+    shape: str = ""
+    sample: str = ""
+    options: str = ""
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One strategy on one case. Only a strategy whose status is "ok" is timed."""
+    """One strategy on one case. Only a strategy whose status is "ok" is timed.
+
+    Attributes:
+        shape: The shape that was asked for, or a lone sample's, as in "32x3x224x224".
+        sample: A fingerprint of the sample's structure, dtypes, shapes and strides. Its values do not count.
+        options: The options of `convert`, as they are written in a call.
+    """
 
     source: str
     target: str
-    size: int  # as asked for; `nbytes` is what the shape came to
+    size: int  # the input's bytes, as asked for; `nbytes` is what the result came to
     dtype: str
     layout: str
     device: str
@@ -38,11 +49,20 @@ class Measurement:
     seconds: float | None = None
     spread: float | None = None
     memcpy_seconds: float | None = None  # for the same bytes into new memory, in the same turns
+    shape: str = ""
+    sample: str = ""
+    options: str = ""
 
     @property
-    def case(self) -> tuple[str, str, int, str, str, str]:
-        """The first six fields, which the strategies that compete have in common."""
-        return (self.source, self.target, self.size, self.dtype, self.layout, self.device)
+    def job(self) -> str:
+        """The shape, sample and options in words. It is empty if the run was given none of them."""
+        return ", ".join(filter(None, (self.shape, self.sample and f"#{self.sample}", self.options)))
+
+    @property
+    def case(self) -> tuple[Any, ...]:
+        """What the strategies that compete have in common: the first six fields, and then any `job`."""
+        fields = (self.source, self.target, self.size, self.dtype, self.layout, self.device)
+        return (*fields, self.job) if self.job else fields
 
 
 @dataclass(frozen=True)

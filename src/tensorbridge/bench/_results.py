@@ -13,7 +13,8 @@ from ._plots import plot_pairs, plot_sizes
 from ._records import Measurement, Records, SyncMeasurement
 from ._tables import show_results
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_ADDED_IN_2 = ("shape", "sample", "options")
 _STATUSES = ("ok", "wrong", "refused", "aborted", "hung")
 
 
@@ -56,7 +57,8 @@ class Results(Records):
     def load(cls, path: _stored.PathLike) -> Results:
         """Read what `save` wrote, in this release or an earlier one."""
         document = _stored.read(path, "bench", _FORMAT_VERSION)
-        measurements = _stored.records(path, document, "measurements", Measurement)
+        absent = _ADDED_IN_2 if document["version"] == 1 else ()
+        measurements = _stored.records(path, document, "measurements", Measurement, without=absent)
         for n, row in enumerate(measurements):
             timed = bool(row.seconds and row.memcpy_seconds) and row.spread is not None
             if row.status not in _STATUSES or (row.status == "ok") != timed:

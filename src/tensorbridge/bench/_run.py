@@ -1,77 +1,27 @@
-"""Choosing the cases, and running them to the end whatever the strategies do."""
+"""Running the cases to the end whatever the strategies do."""
 
 from __future__ import annotations
 
 import importlib.util
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .._core import _devices, _dtypes
-from .._core._errors import BridgeError, DeviceError, InvalidArgumentError, UnsupportedDtypeError, check_choice
+from .._core import _dtypes
+from .._core._errors import BridgeError, InvalidArgumentError, check_choice
 from .._core._text import format_bytes
-from .._runtime import _targets
 from ..backends import _registry
-from . import _environment, _inputs
+from . import _cases, _environment, _job, _sample
+from ._cases import DEFAULT_SIZES, as_list
 from ._extras import require
-from ._kinds import INPUTS, kind_of
 from ._process import Died, Worker
 from ._records import Case, Measurement, Progress
 from ._results import Results
+from ._sample import Sample
 from ._strategies import OPTIONAL, STRATEGIES
 from ._timing import check_repeats
 
-DEFAULT_SIZES = ("1KiB", "256KiB", "16MiB")
 _RESERVED = STRATEGIES[:6]  # programs may have given their own strategies the names that came later
-_COPIES_HELD = 8  # the source and the expected values (twice the size when stepped), results, and memcpy's block
-
-
-def as_list(values: Any) -> list[Any]:
-    """Without repeats. A lone name or number is a list of one."""
-    return list(dict.fromkeys([values] if isinstance(values, str | int) else values))
-
-
-def _pairs(pairs: Any, devices: list[str]) -> list[tuple[str, str]]:
-    if pairs is None:
-        on_host = set(devices) == {"cpu"}
-        usable = [
-            name for name in _registry.BUILT_IN if _registry.is_installed(name) and not (on_host and name == "cupy")
-        ]
-        return list(itertools.permutations(usable, 2)) or [("numpy", "numpy")]
-    parsed = [tuple(pair.split(":") if isinstance(pair, str) else pair) for pair in as_list(pairs)]
-    for pair in parsed:
-        if len(pair) != 2:
-            raise InvalidArgumentError(f"{':'.join(pair)!r} is not a pair. Write source:target, as in numpy:torch.")
-        for name in pair:
-            if not _registry.is_known(name) or not _registry.is_installed(name):
-                _registry.get(name)
-    return [(source, target) for source, target in parsed]
-
-
-def _check_devices(devices: list[str], pairs: list[tuple[str, str]]) -> None:
-    for device in devices:
-        parsed = _devices.from_text(device)
-        if parsed is not None and parsed.is_host:
-            continue
-        errors = []
-        backends = {name for pair in pairs for name in pair}
-        for name in backends:
-            try:
-                _targets.resolve(name, device)
-            except DeviceError as error:
-                errors.append(error)
-        if len(errors) == len(backends):
-            raise errors[0]
-
-
-def check_fits(nbytes: int, copies: int) -> None:
-    available = _environment.available_memory()
-    if available is not None and nbytes * copies > available:
-        raise InvalidArgumentError(
-            f"arrays of {format_bytes(nbytes)} need about {format_bytes(nbytes * copies)} of memory, and "
-            f"{format_bytes(available)} is available. Use at most {format_bytes(available // copies)}."
-        )
 
 
 def _pack_strategies(names: Any, custom: Mapping[str, Callable[[Any, str], Any]]) -> dict[str, bytes | None]:
@@ -97,49 +47,20 @@ def _pack_strategies(names: Any, custom: Mapping[str, Callable[[Any, str], Any]]
     return packed
 
 
-def _dtype_names(dtypes: Any) -> list[str]:
-    names = [_dtypes.name_of(_dtypes.resolve(dtype)) for dtype in as_list(dtypes)]
-    for name in set(names) - set(_dtypes.NUMERIC):
-        raise UnsupportedDtypeError(f"cannot benchmark {name}. Use one of: {', '.join(_dtypes.NUMERIC)}.")
-    return names
-
-
-def _input_names(inputs: Any) -> list[str]:
-    missing = {name: needed for name, (*_, needed) in INPUTS.items() if needed and not importlib.util.find_spec(needed)}
-    names = []
-    for name in as_list(inputs):
-        check_choice("input", name, (*INPUTS, "all"))
-        if name in missing:
-            raise InvalidArgumentError(f"the input {name!r} needs {missing[name]}. Run: pip install {missing[name]}")
-        names += [each for each in INPUTS if each not in missing] if name == "all" else [name]
-    return names
-
-
-def _cases(
-    inputs: list[str],
-    pairs: list[tuple[str, str]],
-    devices: list[str],
-    dtypes: list[str],
-    layouts: list[str],
-    sizes: list[int],
-) -> list[Case]:
-    cases = []
-    for layout, source, _ in map(INPUTS.__getitem__, inputs):
-        combinations = itertools.product(pairs, devices, dtypes, [layout] if layout else layouts, sizes)
-        cases += [
-            Case(source or pair[0], pair[1], size, dtype, each, device)
-            for pair, device, dtype, each, size in combinations
-        ]
-    return [case for case in dict.fromkeys(cases) if kind_of(case.layout).can_exist(case)]
-
-
-def _run_case(worker: Worker, case: Case, strategies: dict[str, bytes | None], repeats: int, results: Results) -> None:
+def _run_case(
+    worker: Worker,
+    case: Case,
+    job: tuple[Sample | None, _job.Options],
+    strategies: dict[str, bytes | None],
+    repeats: int,
+    results: Results,
+) -> None:
     remaining = dict(strategies)
     rows: dict[str, dict[str, Any]] = {}
     try:
         while remaining:
             try:
-                answer = worker.ask((case, remaining, repeats))
+                answer = worker.ask((case, *job, remaining, repeats))
             except Died as death:
                 if death.strategy in remaining:
                     rows[death.strategy] = {
@@ -156,7 +77,9 @@ def _run_case(worker: Worker, case: Case, strategies: dict[str, bytes | None], r
                 rows |= answer
             return
     finally:
-        results.measurements += [Measurement(*case, name, **rows[name]) for name in strategies if name in rows]
+        results.measurements += [
+            Measurement(**case._asdict(), strategy=name, **rows[name]) for name in strategies if name in rows
+        ]
 
 
 def run(
@@ -172,6 +95,10 @@ def run(
     repeats: int = 7,
     timeout: float = 60.0,
     progress: Progress | None = None,
+    sample: Any = None,
+    shapes: Iterable[Any] = (),
+    targets: Iterable[str] | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Results:
     """Check and time each strategy on each combination of the other arguments.
 
@@ -191,35 +118,56 @@ def run(
         repeats: Timed turns for each row.
         timeout: Seconds without a result after which a strategy has hung.
         progress: Called with (done, total, label) before each case.
+        sample: Your own array or tree of arrays, or the path of a .npy file, in place of generated inputs. It keeps
+            its framework, device and strides, unless `pairs` names another source or `devices` a GPU.
+        shapes: Shapes such as (32, 3, 224, 224), in place of the default sizes.
+        targets: Where to convert to, in place of `pairs`: from the sample, or else from all that are installed.
+        options: Those of `convert`, such as `{"dtype": "float32", "order": "C"}`. They say what the right result
+            is, for every strategy.
     """
     check_repeats(repeats)
     if not 0 < timeout < math.inf:
         raise InvalidArgumentError(f"timeout={timeout!r} is not allowed. Pass a positive number of seconds.")
-    byte_sizes = as_list([_inputs.parse_size(size) for size in as_list(sizes)])
-    names, layout_list, device_list = _dtype_names(dtypes), as_list(layouts), as_list(devices)
-    for layout in layout_list:
-        check_choice("layout", layout, _inputs.LAYOUTS)
+    job = _job.normalise({} if options is None else options)
+    shape_list = [shapes] if isinstance(shapes, str) else list(shapes)
+    given = {"inputs": inputs, "sizes": sizes, "dtypes": dtypes, "layouts": layouts}
+    chosen = {name: as_list(values) for name, values in given.items()} | {"shapes": shape_list}
+    taken = None if sample is None else _cases.take_sample(sample, chosen)
     packed = _pack_strategies(strategies, custom or {})
-    pair_list = _pairs(pairs, device_list)
-    _check_devices(device_list, pair_list)
-    cases = _cases(_input_names(inputs), pair_list, device_list, names, layout_list, byte_sizes)
+    if strategies is None and taken is None and not job and packed["bridge-auto"] is None:
+        del packed["bridge-auto"]  # it would only repeat bridge-share or bridge-copy
+    device_list = as_list(devices)
+    if taken is not None and device_list == ["cpu"]:
+        device_list = [taken.device]
+    on_host = {*device_list, job.get("device", "cpu")} == {"cpu"}
+    pair_list = _cases.choose_pairs(pairs, targets, on_host, taken)
+    _cases.check_devices(device_list, {name for pair in pair_list for name in pair if _registry.is_known(name)})
+    _cases.check_devices([job.get("device", "cpu")], {target for _, target in pair_list})
+    x64 = any(name in _dtypes.NARROWER for name in _job.cast_dtypes(job))
+    if taken is None:
+        cases = _cases.generated_cases(chosen, pair_list, device_list)
+        x64 = x64 or any(case.dtype in _dtypes.NARROWER for case in cases)
+    else:
+        x64 = x64 or _sample.jax_has_x64()  # a sample is narrowed as it is in the user's program
+        cases = _cases.sample_cases(taken, pair_list, device_list, x64)
+    cases = [case._replace(options=_job.spell(job)) for case in cases]
     if not cases or not packed:
         raise InvalidArgumentError(
             "there is nothing to measure. Choose at least one of everything; only numpy has every layout as a "
             "source, and MXNet and MLX have no sparse arrays."
         )
-    largest = max(kind_of(case.layout).held_bytes(case.size, _dtypes.resolve(case.dtype)) for case in cases)
-    check_fits(largest, _COPIES_HELD)
+    _cases.check_sparse(cases, job)
+    _environment.check_fits(max(_cases.held_bytes(case, taken, job) for case in cases))
 
-    environment = {"JAX_ENABLE_X64": "1"} if {"int64", "uint64", "float64", "complex128"} & set(names) else {}
-    if set(device_list) == {"cpu"} and not any("cupy" in pair for pair in pair_list):
+    environment = {"JAX_ENABLE_X64": str(int(x64))} if x64 or taken is not None else {}
+    if on_host and not any("cupy" in pair for pair in pair_list):
         environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}  # or constructors would use a GPU
     results, worker = Results(_environment.describe()), Worker(environment, timeout)
     try:
         for done, case in enumerate(cases):
             if progress is not None:
                 progress(done, len(cases), f"{case.source}:{case.target} {format_bytes(case.size)} {case.layout}")
-            _run_case(worker, case, packed, repeats, results)
+            _run_case(worker, case, (taken, job), packed, repeats, results)
     except KeyboardInterrupt:
         results.interrupted = True
     finally:

@@ -6,6 +6,7 @@ import importlib
 from typing import Any, NamedTuple
 
 from ..backends import _registry
+from . import _job
 
 STRATEGIES = (
     "bridge-share",
@@ -18,6 +19,7 @@ STRATEGIES = (
     "opencv",
     "bridge-prefetch",
     "thread",
+    "bridge-auto",
 )
 """The built-in ways of converting. Each is tried on the cases that it has a way to convert."""
 
@@ -65,14 +67,30 @@ _FROM_NUMPY = _CONSTRUCTOR | {
     "mxnet": "mx.np.array({x}, dtype=x_dtype)",
     "cupy": "cupy.asarray({x})",
 }
+# The constructors that can cast as they read, and the way to cast an array that the target already has.
+_CASTING_CONSTRUCTOR = {
+    "numpy": "np.array({x}, {dtype}{order})",
+    "torch": "torch.tensor({x}, dtype={dtype}, device=device)",
+    "jax": "jnp.array({x}, {dtype})",
+    "mxnet": "mx.np.array({x}, dtype={dtype})",
+    "cupy": "cupy.array({x}, {dtype}{order})",
+}
+_CAST = {"torch": "{x}.to({dtype})", "tensorflow": "tf.cast({x}, {dtype})"}
+_DTYPE_MODULES = {"torch": "torch", "tensorflow": "tf", "mlx": "mlx"}
+_LIKE_NUMPY = ("numpy", "cupy")
+_KEEP_LAYOUT = ("numpy", "torch", "mlx")
 _WAIT = {"jax": "({}).block_until_ready()", "mxnet": "({}).wait_to_read()", "mlx": "mlx.eval({})"}
 
 
 class Route(NamedTuple):
+    """Where an array comes from and goes to, and what must happen to it on the way."""
+
     source: str
     target: str
     source_device: str
     target_device: str
+    options: _job.Options
+    cast: str | None  # the dtype that `options` give this array, if it is another than its own
 
 
 def modules_for(*backends: str) -> dict[str, Any]:
@@ -82,15 +100,61 @@ def modules_for(*backends: str) -> dict[str, Any]:
     return {alias: importlib.import_module(module) for alias, module in names.items()}
 
 
-def bridge_call(route: Route, options: str, function: str = "convert") -> str:
+def bridge_call(route: Route, function: str = "convert", **own: Any) -> str | None:
+    """Our call with the job's options and the strategy's `own`; None if those contradict each other."""
+    if any(route.options.get(name, value) != value for name, value in own.items()):
+        return None
     has_own = function == "convert" and route.target in _registry.BUILT_IN
     call = f"bridge.to_{route.target}(x" if has_own else f"bridge.{function}(x, {route.target!r}"
-    moves = "" if route.source_device == route.target_device else ", device=device"
-    return f"{call}, {options}{moves})"
+    moves = route.source_device != route.target_device and "device" not in route.options
+    return ", ".join(filter(None, (call, _job.spell(own | route.options), "device=device" * moves))) + ")"
+
+
+def bridge_expression(strategy: str, route: Route, function: str = "convert", **own: Any) -> str | None:
+    """The call for one of our three ways with `copy`; None for any other strategy."""
+    if strategy == "bridge-auto":
+        return None if "copy" in route.options else bridge_call(route, function, **own)
+    if strategy in ("bridge-share", "bridge-copy"):
+        return bridge_call(route, function, **own, copy=strategy == "bridge-copy")
+    return None
+
+
+def _cast_dtype(route: Route) -> str:
+    if route.cast is None or route.target not in _DTYPE_MODULES:
+        return repr(route.cast)
+    return f"{_DTYPE_MODULES[route.target]}.{route.cast}" + "_" * ((route.target, route.cast) == ("mlx", "bool"))
+
+
+def _order_argument(route: Route) -> str:
+    return f", order={route.options['order']!r}" if "order" in route.options else ""
+
+
+def finish(x: str, route: Route) -> str:
+    """Cast and reorder `x`, an array of the target's, by the target's own operations."""
+    order = route.options.get("order")
+    if route.target in _LIKE_NUMPY and order:
+        if route.cast:
+            return f"{x}.astype({route.cast!r}, order={order!r})"
+        return f"{'np' if route.target == 'numpy' else 'cupy'}.asarray({x}, order={order!r})"
+    if route.target == "torch" and order == "C":
+        return (
+            f"{x}.to({_cast_dtype(route)}, memory_format=torch.contiguous_format)"
+            if route.cast
+            else f"{x}.contiguous()"
+        )
+    if route.cast:
+        x = _CAST.get(route.target, "{x}.astype({dtype})").format(x=x, dtype=_cast_dtype(route))
+    return f"mlx.contiguous({x})" if route.target == "mlx" and order == "C" else x
 
 
 def constructor(x: str, route: Route) -> str | None:
-    return _CONSTRUCTOR[route.target].format(x=x) if route.target in _CONSTRUCTOR else None
+    if route.target not in _CONSTRUCTOR:
+        return None
+    order = _order_argument(route) if route.target in _LIKE_NUMPY else ""
+    if route.target not in _CASTING_CONSTRUCTOR or not (route.cast or order):
+        return finish(_CONSTRUCTOR[route.target].format(x=x), route)
+    made = _CASTING_CONSTRUCTOR[route.target].format(x=x, dtype=_cast_dtype(route), order=order)
+    return made if order else finish(made, route._replace(cast=None))
 
 
 def to_numpy(route: Route) -> str:
@@ -99,25 +163,40 @@ def to_numpy(route: Route) -> str:
     return _TO_NUMPY.get(route.source, "np.asarray(x)")
 
 
+def _prepare(host: str, route: Route) -> str:
+    """Cast, reorder or copy `host` with NumPy, where the target would not do it anyway."""
+    order = _order_argument(route)
+    if route.cast:
+        return f"{host}.astype({route.cast!r}{order})"
+    if route.target not in _KEEP_LAYOUT or route.target_device != "cpu":
+        return host
+    if route.options.get("copy") and route.target != "mlx":  # MLX always copies
+        return f"np.array({host}{order})"
+    return f"np.asarray({host}{order})" if order else host
+
+
 def from_numpy(host: str, route: Route) -> str | None:
+    if route.target not in _FROM_NUMPY:
+        return None
     moves = ".to(device)" if route.target == "torch" and route.target_device != "cpu" else ""
-    return _FROM_NUMPY[route.target].format(x=host) + moves if route.target in _FROM_NUMPY else None
+    made = _FROM_NUMPY[route.target].format(x=_prepare(host, route)) + moves
+    return finish(made, route._replace(cast=None)) if moves else made
 
 
 def expression(strategy: str, route: Route) -> str | None:
     """How `strategy` converts a dense array `x`; None if it has no way to try."""
     source, target = route.source, route.target
-    if strategy in ("bridge-share", "bridge-copy"):
-        return bridge_call(route, f"copy={strategy == 'bridge-copy'}")
-    if strategy == "autoray":
-        return "autoray.to_numpy(x)" if target == "numpy" else f"autoray.do('asarray', x, like={target!r})"
+    if strategy.startswith("bridge-"):
+        return bridge_expression(strategy, route)
+    if strategy == "autoray" and (target in _CONSTRUCTOR or not route.cast):
+        return finish(
+            "autoray.to_numpy(x)" if target == "numpy" else f"autoray.do('asarray', x, like={target!r})", route
+        )
     if strategy == "dlpack" and target in _DLPACK:
         capsule = _CAPSULE.get(source, "x.__dlpack__()")
-        return (
-            f"torch.from_dlpack({capsule})"
-            if target == "torch" and source in _CAPSULE
-            else _DLPACK[target].format(capsule=capsule)
-        )
+        if target == "torch" and source in _CAPSULE:
+            return finish(f"torch.from_dlpack({capsule})", route)
+        return finish(_DLPACK[target].format(capsule=capsule), route)
     if strategy == "constructor":
         # NumPy would walk an MXNet array one element at a time, 32 levels deep.
         return None if source == "mxnet" else constructor("x", route)

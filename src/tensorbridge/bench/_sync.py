@@ -15,9 +15,9 @@ from .._runtime._api import convert, to_numpy
 from .._runtime._policy import policy
 from ..backends import _registry
 from . import _environment, _strategies
+from ._cases import as_list
 from ._records import Progress, SyncMeasurement
 from ._results import Results
-from ._run import as_list, check_fits
 from ._timing import check_repeats, measure
 
 # The product, and the devices on which it is asynchronous, best first.
@@ -87,7 +87,7 @@ def run_sync(
     for name, value in (("side", side), ("steps", steps)):
         if type(value) is not int or value < 1:
             raise InvalidArgumentError(f"{name}={value!r} is not allowed. Pass a whole number, 1 or more.")
-    check_fits(4 * side * side, copies=2 * steps + 4)
+    _environment.check_fits(4 * side * side, copies=2 * steps + 4)
     chosen = list(filter(_registry.is_installed, _QUEUEING)) if backends is None else as_list(backends)
     for name in chosen:
         check_choice("backend", name, tuple(_QUEUEING))

@@ -49,7 +49,8 @@ def progress_bar() -> Iterator[Progress]:
 
 def _cells(row: Measurement, best: bool) -> list[str]:
     if row.seconds is None or row.spread is None or row.memcpy_seconds is None:
-        return [row.strategy, row.status, "", "", "", "", "", row.detail[:70]]
+        detail = row.detail[:70] if row.status == "refused" else row.detail  # an error's remedy is for other callers
+        return [row.strategy, row.status, "", "", "", "", "", detail]
     copied = not row.shared
     return [
         row.strategy,
@@ -59,7 +60,7 @@ def _cells(row: Measurement, best: bool) -> list[str]:
         f"{row.nbytes / row.seconds / 1e9:.1f}" if copied else "",
         f"{row.nbytes / row.memcpy_seconds / 1e9:.1f}" if copied else "",
         "" if row.peak_bytes is None else format_bytes(row.peak_bytes),
-        f"best {'copy' if copied else 'share'}" if best else "",
+        "; ".join(filter(None, (f"best {'copy' if copied else 'share'}" if best else "", row.detail))),
     ]
 
 
@@ -87,7 +88,7 @@ def show_changes(changes: list[Change], before: Records, after: Records) -> None
         old, new = (results.environment.get(name, "absent") for results in (before, after))
         if old != new:
             console.print(printable(f"{name} differs: {old} -> {new}"))
-    flagged = [change for change in changes if change.verdict != "same"]
+    flagged = [change for change in changes if change.is_change]
     if flagged:
         rows = (
             (
@@ -97,4 +98,10 @@ def show_changes(changes: list[Change], before: Records, after: Records) -> None
             for c in flagged
         )
         console.print(_table(("case", "change", "before", "after", "ratio"), rows))
-    console.print(f"{len(flagged)} of {len(changes)} rows changed beyond the noise.")
+    for verdict, run in (("removed", "first"), ("added", "second")):
+        if alone := [([c.label, c.before or c.after], None) for c in changes if c.verdict == verdict]:
+            console.print(_table((f"only in the {run} run", "result"), alone))
+    compared = sum(change.verdict not in ("added", "removed") for change in changes)
+    console.print(f"{len(flagged)} of {compared} rows changed beyond the noise.")
+    if compared < len(changes):
+        console.print(f"Rows that only one run has, and that were not compared: {len(changes) - compared}.")

@@ -10,17 +10,20 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core._errors import BridgeError, DeviceError
+from .._features._describe import describe
+from .._features._overlap import shares_memory
 from .._runtime._policy import set_policy
 from .._runtime._targets import resolve
 from ..backends import _registry
-from . import _strategies
-from ._kinds import kind_of
+from . import _job, _strategies
+from ._kinds import Array, Sampled, kind_of
 from ._records import Case
+from ._strategies import Route
 from ._timing import measure, peak_memory
 
 Send = Callable[[str, Any], None]
@@ -40,34 +43,47 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
-def _fault(result: Any, namespace: dict[str, Any], expected: list[Any], case: Case) -> str | None:
-    kind = kind_of(case.layout)
+class _Reference(NamedTuple):
+    """What a strategy's result is judged by."""
+
+    kind: Array
+    route: Route
+    values: list[Any]  # of the input's arrays
+    expected: list[Any]  # of the result's
+
+
+def _fault(x: Any, result: Any, reference: _Reference) -> str | None:
+    kind, route, values, expected = reference
     try:
         arrays = kind.arrays(result)
     except Exception:
         return f"it gave a {type(result).__name__} without the input's keys"
     if len(arrays) != len(expected):
         return f"it gave {len(arrays)} arrays for {len(expected)}"
-    for array, values in zip(arrays, expected, strict=True):
-        if fault := kind.fault(array, values, case.target, namespace["device"]):
+    for array, wanted in zip(arrays, expected, strict=True):
+        if fault := kind.fault(array, wanted, route.target, route.target_device):
             return fault
-    return None if kind.is_intact(namespace["x"], expected) else "it changed its input"
+    return None if kind.is_intact(x, values) else "it changed its input"
 
 
-def _check(code: str, namespace: dict[str, Any], expected: list[Any], case: Case) -> dict[str, Any]:
-    compiled, kind = compile(code, "<strategy>", "eval"), kind_of(case.layout)
-    wait = namespace["wait"]
+def _check(code: str, namespace: dict[str, Any], reference: _Reference, is_rival: bool) -> dict[str, Any] | None:
+    """A strategy's row, without its times. None for a built-in rival that does another job than the options ask."""
+    compiled, kind = compile(code, "<strategy>", "eval"), reference.kind
+    x, wait = namespace["x"], namespace["wait"]
     try:
         result = eval(compiled, namespace)
-        fault = _fault(result, namespace, expected, case)
+        fault = _fault(x, result, reference)
     except Exception as error:
         return {"status": "refused", "detail": _first_line(error)}
     if fault is not None:
         return {"status": "wrong", "detail": fault}
-    if case.dtype in ("float32", "float64", "int32", "int64", "uint8"):
-        for array in kind.memory(result):
+    shared = []
+    for source, array in kind.pairs(x, result):
+        if str(describe(array).dtype) in ("float32", "float64", "int32", "int64", "uint8"):
             wait(array + array)  # a misaligned import aborts only when it is used
-    shared = kind.shares(namespace["x"], result)
+        shared.append(shares_memory(source, array))
+        if unmet := _job.unmet_demand(source, array, shared[-1], reference.route.options):
+            return None if is_rival else {"status": "wrong", "detail": unmet}
     result = array = None
 
     def convert_and_wait() -> Any:
@@ -76,21 +92,33 @@ def _check(code: str, namespace: dict[str, Any], expected: list[Any], case: Case
             wait(each)
         return converted
 
-    return {"status": "ok", "shared": shared, "peak_bytes": peak_memory(convert_and_wait)}
+    detail = f"shares {sum(shared)} of {len(shared)} arrays" if len(set(shared)) > 1 else ""
+    return {
+        "status": "ok",
+        "shared": set(shared) == {True},
+        "detail": detail,
+        "peak_bytes": peak_memory(convert_and_wait),
+    }
 
 
-def run_case(case: Case, strategies: dict[str, Any], repeats: int, send: Send) -> dict[str, dict[str, Any]] | str:
+def run_case(
+    case: Case, kind: Array, options: _job.Options, strategies: dict[str, Any], repeats: int, send: Send
+) -> dict[str, dict[str, Any]] | str:
     """Each strategy's row, or the reason why this case cannot be made."""
-    kind = kind_of(case.layout)
-    source, target = kind.backends(case)
-    namespace = _strategies.modules_for(source, target)
+    *sources, target = kind.backends(case)
+    namespace = _strategies.modules_for(*sources, target)
     try:
-        route = _strategies.Route(source, target, _home(source, case.device), _home(target, case.device))
-        namespace["x"], expected = kind.make(case, route.source_device)
+        source_device = _home(sources[0], case.device)
+        if "device" in options:
+            resolve(target, options["device"])
+        namespace["x"], values = kind.make(case, source_device)
+        route = kind.route(case, options, source_device, options.get("device") or _home(target, case.device))
+        reference = _Reference(kind, route, values, kind.expected(values, route))
     except Exception as error:  # such as a table or a sparse array that cannot hold the dtype
         return str(error) if isinstance(error, BridgeError) else _first_line(error)
-    namespace.update(x_dtype=expected[0].dtype, device=route.target_device, wait=_registry.get(target).wait)
-    nbytes = kind.nbytes(expected)
+    x_dtype = getattr(reference.expected[0], "dtype", None)
+    namespace.update(x_dtype=x_dtype, device=route.target_device, wait=_registry.get(target).wait)
+    nbytes = kind.nbytes(reference.expected)
     rows: dict[str, dict[str, Any]] = {}
     for n, (name, custom) in enumerate(strategies.items()):
         code = (
@@ -109,9 +137,15 @@ def run_case(case: Case, strategies: dict[str, Any], repeats: int, send: Send) -
         except ImportError as error:  # installed, but broken
             rows[name] = {"code": code, "nbytes": nbytes, "status": "refused", "detail": _first_line(error)}
             continue
-        rows[name] = {"code": code, "nbytes": nbytes, **_check(code, namespace, expected, case)}
-        if rows[name]["status"] == "wrong":
-            namespace["x"] = kind.make(case, route.source_device)[0]
+        row = _check(code, namespace, reference, is_rival=custom is None and not name.startswith("bridge-"))
+        if row is None:
+            continue
+        if custom is not None and "dtype" not in options and "the dtype became" in row["detail"]:
+            row["detail"] += "; if that is meant, set the option dtype"
+        rows[name] = {"code": code, "nbytes": nbytes, **row}
+        if row["status"] != "ok":  # it may have changed its input first
+            namespace["x"] = kind.make(case, source_device)[0]
+            namespace.update(kind.names("", case, namespace["x"]))
 
     tasks = {name: kind.with_wait(row["code"], route) for name, row in rows.items() if row["status"] == "ok"}
     namespace["block"] = np.ones(nbytes, np.uint8)
@@ -160,13 +194,14 @@ def main() -> None:
     set_policy(sync="allow")
     sys.path[:] = pickle.load(sys.stdin.buffer)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        case, packed, repeats = pickle.load(sys.stdin.buffer)
+        case, sample, options, packed, repeats = pickle.load(sys.stdin.buffer)
+        kind = kind_of(case.layout) if sample is None else Sampled(sample)
         try:
-            for name in kind_of(case.layout).backends(case):
+            for name in kind.backends(case):
                 _registry.get(name)
             strategies = {name: blob and pickle.loads(blob) for name, blob in packed.items()}
         except Exception as error:
             send("failed", _first_line(error))
             continue
-        send("done", run_case(case, strategies, repeats, send))
+        send("done", run_case(case, kind, options, strategies, repeats, send))
     os._exit(0)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from ._array import Array
 from ._batches import Batches
+from ._sampled import Sampled
 from ._sources import List, Table
 from ._sparse import Sparse
 from ._tree import Tree
+
+__all__ = ["INPUTS", "Array", "Sampled", "kind_of"]
 
 _BY_LAYOUT = {"list": List(), "table": Table(), "tree": Tree(), "sparse": Sparse(), "batches": Batches()}
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ..._core import _dtypes
 from ..._core._dtypes import DType
-from ..._features._overlap import shares_memory
 from ..._runtime._api import to_numpy
 from ..._sources import backend_of
 from ...backends import _registry
-from .. import _inputs, _opencv, _strategies
+from .. import _inputs, _job, _opencv, _strategies
 from .._records import Case
 from .._strategies import Route
 
 
+def _shape(case: Case) -> tuple[int, ...] | None:
+    return _inputs.parse_shape(case.shape) if case.shape else None
+
+
 class Array:
+    arrays_of_shape = 1  # how many arrays of the case's shape an input holds; 0 if it cannot be given a shape
+
     def can_exist(self, case: Case) -> bool:
         return _inputs.can_exist(case.source, case.layout)
 
@@ -25,14 +28,23 @@ class Array:
         """The memory that an input with `nbytes` of values takes."""
         return nbytes
 
-    def backends(self, case: Case) -> tuple[str, str]:
-        """Those that stand for the source and the target."""
+    def backends(self, case: Case) -> tuple[str, ...]:
+        """Those that stand for the sources, and last the target."""
         return case.source, case.target
 
     def make(self, case: Case, device: str) -> tuple[Any, list[Any]]:
-        """The input, and the values of each array that should come of it."""
-        x, values = _inputs.make_input(case.source, case.size, case.dtype, case.layout, device)
+        """The input, and the values of each array in it."""
+        x, values = _inputs.make_input(case.source, _shape(case) or case.size, case.dtype, case.layout, device)
         return x, [values]
+
+    def route(self, case: Case, options: _job.Options, source_device: str, target_device: str) -> Route:
+        cast = _job.cast_of(_dtypes.resolve(case.dtype), options)
+        source, target = self.backends(case)
+        return Route(source, target, source_device, target_device, options, cast)
+
+    def expected(self, values: list[Any], route: Route) -> list[Any]:
+        """The values of each array that should come of the input."""
+        return [_job.cast(each, route.options) for each in values]
 
     def nbytes(self, expected: list[Any]) -> int:
         return sum(values.nbytes for values in expected)
@@ -40,8 +52,8 @@ class Array:
     def expression(self, strategy: str, case: Case, route: Route) -> str | None:
         """How `strategy` converts `x`; None if it has no way to try."""
         if strategy == "bridge-c-order" and case.layout in _inputs.PERMUTATIONS:
-            return _strategies.bridge_call(route, "copy=True, order='C'")
-        if strategy == "opencv" and case.source == "numpy" and (host := _opencv.expression(case.layout)):
+            return _strategies.bridge_call(route, copy=True, order="C") if "order" not in route.options else None
+        if strategy == "opencv" and case.source == "numpy" and (host := _opencv.expression(case.layout, _shape(case))):
             return _strategies.from_numpy(host, route)
         return _strategies.expression(strategy, route)
 
@@ -76,11 +88,12 @@ class Array:
             return f"the shape became {values.shape}"
         if _dtypes.native(values.dtype) != expected.dtype:
             return f"the dtype became {values.dtype}"
-        return None if np.array_equal(values, expected) else "the values differ"
+        return None if _job.same_values(values, expected) else "the values differ"
 
-    def is_intact(self, x: Any, expected: list[Any]) -> bool:
-        pairs = zip(self.arrays(x), expected, strict=True)
-        return all(np.array_equal(to_numpy(array, copy=True), values) for array, values in pairs)
+    def is_intact(self, x: Any, values: list[Any]) -> bool:
+        pairs = zip(self.arrays(x), values, strict=True)
+        return all(_job.same_values(to_numpy(array, copy=True), before) for array, before in pairs)
 
-    def shares(self, x: Any, result: Any) -> bool:
-        return all(map(shares_memory, self.memory(x), self.memory(result)))
+    def pairs(self, x: Any, result: Any) -> list[tuple[Any, Any]]:
+        """Each dense array of a right result, after the one that it came from."""
+        return list(zip(self.memory(x), self.memory(result), strict=True))

@@ -31,6 +31,8 @@ def _on_a_thread(convert: Callable[[Any], Any], batches: list[Any]) -> Any:
 
 
 class Batches(Array):
+    arrays_of_shape = _BATCHES
+
     def can_exist(self, case: Case) -> bool:
         return True
 
@@ -39,7 +41,8 @@ class Batches(Array):
 
     def expression(self, strategy: str, case: Case, route: Route) -> str | None:
         if strategy == "bridge-prefetch":
-            return f"[step(x) for x in {_strategies.bridge_call(route, 'copy=True', 'prefetch')}]"
+            call = _strategies.bridge_call(route, "prefetch", copy=route.options.get("copy", True))
+            return f"[step(x) for x in {call}]"
         if strategy == "thread":
             each = _strategies.constructor(_strategies.to_numpy(route), route)
             return each and f"[step(x) for x in on_a_thread(lambda x: {each}, x)]"

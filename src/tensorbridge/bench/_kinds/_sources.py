@@ -28,6 +28,8 @@ _FROM_LIST = {
 
 
 class _Rows(Array):
+    arrays_of_shape = 0
+
     def can_exist(self, case: Case) -> bool:
         return True
 
@@ -47,14 +49,17 @@ class List(_Rows):
         return values.tolist(), [values]
 
     def expression(self, strategy: str, case: Case, route: Route) -> str | None:
+        # Python's numbers have no dtype, so each strategy reads them straight into the result's.
+        dtype = route.cast or case.dtype
+        route = route._replace(options=route.options | {"dtype": dtype}, cast=None)
         if strategy == "bridge-copy":
-            return _strategies.bridge_call(route, f"dtype={case.dtype!r}")
+            return _strategies.bridge_call(route)
         if strategy == "constructor" and case.target in _FROM_LIST:
-            return _FROM_LIST[case.target].format(dtype=case.dtype)
+            return _strategies.finish(_FROM_LIST[case.target].format(dtype=dtype), route)
         return _strategies.from_numpy("np.array(x, x_dtype)", route) if strategy == "via-numpy" else None
 
-    def is_intact(self, x: Any, expected: list[Any]) -> bool:
-        return x == expected[0].tolist()
+    def is_intact(self, x: Any, values: list[Any]) -> bool:
+        return x == values[0].tolist()
 
 
 class Table(_Rows):
@@ -71,5 +76,5 @@ class Table(_Rows):
             return _strategies.constructor(host, route)
         return _strategies.expression(strategy, route) if strategy.startswith("bridge-") else None
 
-    def is_intact(self, x: Any, expected: list[Any]) -> bool:
-        return np.array_equal(to_numpy(x), expected[0])
+    def is_intact(self, x: Any, values: list[Any]) -> bool:
+        return np.array_equal(to_numpy(x), values[0])

@@ -44,6 +44,8 @@ def _differs(array: Any, expected: Any) -> bool:
 
 
 class Sparse(Array):
+    arrays_of_shape = 0
+
     def can_exist(self, case: Case) -> bool:
         return case.source in _TO_SCIPY and case.target in _FROM_CSR
 
@@ -62,10 +64,11 @@ class Sparse(Array):
         return expected[0].data.nbytes
 
     def expression(self, strategy: str, case: Case, route: Route) -> str | None:
-        if strategy in ("bridge-share", "bridge-copy"):
-            return _strategies.bridge_call(route, f"sparse=True, copy={strategy == 'bridge-copy'}")
+        if strategy.startswith("bridge-"):
+            return _strategies.bridge_expression(strategy, route, sparse=True)
         build = (_FROM_COO if case.source == "tensorflow" else _FROM_CSR)[case.target]
-        host = {"via-numpy": _TO_SCIPY[case.source], "constructor": f"{_TO_SCIPY[case.source]}.copy()"}.get(strategy)
+        matrix, cast = _TO_SCIPY[case.source], f".astype({route.cast!r})" if route.cast else ""
+        host = {"via-numpy": matrix + cast, "constructor": matrix + (cast or ".copy()")}.get(strategy)
         return host and f"(lambda m: {build})({host})"
 
     def names(self, strategy: str, case: Case, x: Any) -> dict[str, Any]:
@@ -92,5 +95,5 @@ class Sparse(Array):
         fault = super().fault(stored, to_numpy(stored).astype(expected.dtype), backend, device)
         return fault or ("the values differ" if _differs(array, expected) else None)
 
-    def is_intact(self, x: Any, expected: list[Any]) -> bool:
-        return not _differs(x, expected[0])
+    def is_intact(self, x: Any, values: list[Any]) -> bool:
+        return not _differs(x, values[0])

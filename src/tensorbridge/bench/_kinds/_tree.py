@@ -14,16 +14,18 @@ _LEAVES = ("weight", "bias")
 
 
 class Tree(Array):
+    arrays_of_shape = len(_LAYERS) * len(_LEAVES)
+
     def can_exist(self, case: Case) -> bool:
         return True
 
     def make(self, case: Case, device: str) -> tuple[Any, list[Any]]:
-        arrays, values = _inputs.make_several(case, device, len(_LAYERS) * len(_LEAVES))
+        arrays, values = _inputs.make_several(case, device, self.arrays_of_shape)
         return {layer: {name: arrays.pop(0) for name in _LEAVES} for layer in _LAYERS}, values
 
     def expression(self, strategy: str, case: Case, route: Route) -> str | None:
-        if strategy in ("bridge-share", "bridge-copy"):
-            return _strategies.bridge_call(route, f"copy={strategy == 'bridge-copy'}", "convert_tree")
+        if strategy.startswith("bridge-"):
+            return _strategies.bridge_expression(strategy, route, "convert_tree")
         each = _strategies.expression(strategy, route)
         return each and f"{{key: {{name: {each} for name, x in layer.items()}} for key, layer in x.items()}}"
 
