@@ -1,6 +1,6 @@
 """Moving arrays to, from and between frameworks on a GPU, against each framework's best idiom and the bus.
 
-Usage: python benchmarks/devices.py [overhead] [bandwidth] [trees] [prefetch]
+Usage: python benchmarks/devices.py [overhead] [bandwidth] [pinning] [trees] [prefetch]
 On the stand-in (scripts/on-standin) only `overhead` means anything: it is the host's share of a call.
 """
 
@@ -16,6 +16,7 @@ from typing import Any
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import cupy
+import cupyx
 import jax
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ CALLS: list[Row] = [
 ]
 OTHER_CALLS: list[Row] = [
     ("download from torch, warned about", in_torch, "bridge.to_numpy(x)", ["x.cpu().numpy()"]),
-    ("torch → JAX, donated", in_torch, "bridge.to_jax(x, donate=True)", ["jax.dlpack.from_dlpack(x)"]),
+    ("torch → JAX, shared", in_torch, "bridge.to_jax(x, copy=False)", ["jax.dlpack.from_dlpack(x)"]),
     ("JAX → torch, for reading", in_jax, "bridge.to_torch(x, writable=False)", ["torch.from_dlpack(x)"]),
     ("upload to JAX", on_host, "bridge.to_jax(x, device='cuda')", ["jax.device_put(x, gpu)"]),
     ("download from JAX", in_jax, DOWNLOAD, ["np.array(x)"]),
@@ -115,6 +116,50 @@ def bandwidth() -> None:
     print(f"\nUploads to torch and CuPy: median {statistics.median(shares):.0%} of the bus (the goal is 90%)")
 
 
+def pinned_upload_to_torch(x: Any) -> Any:
+    return torch.from_numpy(x).pin_memory().cuda(non_blocking=True)
+
+
+def pinned_upload_to_cupy(x: Any) -> Any:
+    return cupy.asarray(x, blocking=False)  # which stages through CuPy's own pinned pool
+
+
+def pinned_download_from_torch(x: Any) -> Any:
+    pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+    return pinned.copy_(x).numpy()
+
+
+def pinned_download_from_cupy(x: Any) -> Any:
+    return x.get(out=cupyx.empty_pinned(x.shape, x.dtype))
+
+
+def pinning() -> None:
+    """Our pinned pool against each framework's. It is worth its code only if it wins by more than a tenth."""
+    ratios: dict[str, list[float]] = {"upload": [], "download": []}
+    rows, upload = [], "bridge.to_{}(x, device='cuda', sync='allow')".format
+    for kibibytes in (4, 256, 4 << 10, 32 << 10, 128 << 10):
+        x = np.arange(kibibytes * 256, dtype=np.int32)
+        cases = [
+            ("upload to torch", x, upload("torch"), pinned_upload_to_torch),
+            ("upload to CuPy", x, upload("cupy"), pinned_upload_to_cupy),
+            ("download from torch", torch.from_numpy(x).cuda(), DOWNLOAD, pinned_download_from_torch),
+            ("download from CuPy", cupy.asarray(x), DOWNLOAD, pinned_download_from_cupy),
+        ]
+        for name, source, ours, idiom in cases:
+            for result in (idiom(source), eval(ours, {**NAMES, "x": source})):
+                np.testing.assert_array_equal(bridge.to_numpy(result, sync="allow"), x)
+            found = timed({"ours": ours, "idiom": "idiom(x)"}, x=source, idiom=idiom)
+            ratio = found["ours"] / found["idiom"]
+            ratios[name.split()[0]].append(ratio)
+            rows.append([name, f"{kibibytes} KiB", *(f"{each * 1e6:.0f}" for each in found.values()), f"{ratio:.2f}x"])
+    table(["Until it has arrived", "Size", "Our pool, us", "The framework's, us", "Ratio"], rows)
+    print("\nThe frameworks' downloads stay in pinned memory, and ours end in ordinary memory.")
+    for direction, found in ratios.items():
+        mean = statistics.geometric_mean(found)
+        verdict = "wins" if mean < 0.9 else "ties" if mean < 1.1 else "loses"
+        print(f"Our pinned pool, {direction}s: {mean:.2f}x the time of the frameworks' own, so it {verdict}")
+
+
 def trees() -> None:
     idioms = {
         "torch": (in_torch, "[leaf.cpu().numpy() for leaf in x]"),
@@ -152,6 +197,6 @@ def prefetch() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overhead, bandwidth, trees, prefetch)}
+    parts = {part.__name__: part for part in (overhead, bandwidth, pinning, trees, prefetch)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

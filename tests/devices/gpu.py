@@ -22,6 +22,7 @@ cupy = _Lazy("cupy")
 WITH_STREAMS = ("torch", "cupy")
 ORDERING = (*WITH_STREAMS, "jax")
 SLOW_SECONDS = 0.15
+FOLDER = os.path.dirname(__file__)
 
 
 def _load_driver():
@@ -207,6 +208,28 @@ def queue_read(x, stream):
 
 
 @functools.cache
+def jax_step(*, donates=False):
+    """A compiled program that needs no kernel. step(x) copies x, and with `donates`, step(x, y) copies y over x."""
+    if donates:
+        return jax.jit(lambda x, y: jax.numpy.copy(y), donate_argnums=0, keep_unused=True)
+    return jax.jit(jax.numpy.copy)
+
+
+def live_bytes():
+    """What the three allocators have handed out on the first GPU."""
+    in_jax = jax.devices("cuda")[0].memory_stats()["bytes_in_use"]
+    return torch.cuda.memory_allocated(0) + cupy.get_default_memory_pool().used_bytes() + in_jax
+
+
+def eventually(condition):
+    """For what another thread brings about."""
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()
+
+
+@functools.cache
 def _ballast():
     """Two buffers, and how often copying between them takes SLOW_SECONDS."""
     nbytes = 256 if ON_STANDIN else 1 << 30
@@ -216,6 +239,16 @@ def _ballast():
         call("cuMemcpyDtoDAsync_v2", *arguments, 0)
         call("cuStreamSynchronize", 0)
     return arguments, 1 if ON_STANDIN else min(int(SLOW_SECONDS / (time.perf_counter() - started)) + 1, 400)
+
+
+@contextlib.contextmanager
+def refusing(name):
+    """Inside the block, the stand-in fails this call. It gives a function that says how often it has."""
+    driver.standin_refuse(name.encode())
+    try:
+        yield driver.standin_refusals
+    finally:
+        driver.standin_refuse(b"")
 
 
 def resume():
@@ -269,6 +302,7 @@ class Slow:
     def __exit__(self, *exception):
         # A wait for one of XLA's threads shows as a pause that ran out.
         self.waits = self.count() + resume()
+        assert self._events, "no stream was made slow, so on hardware no wait could be seen"
 
 
 _kept_for_jax = []

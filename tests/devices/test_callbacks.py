@@ -34,7 +34,7 @@ class Buffer:
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_the_callbacks_work_on_lent_buffers(shares):
-    """The stand-in cannot compile, so this calls them as the program would."""
+    """Called as the program would, but on a stream of our choosing."""
     from tensorbridge._core._autodiff import Spec
 
     require("torch", "cupy", "jax")
@@ -54,7 +54,7 @@ def test_the_callbacks_work_on_lent_buffers(shares):
     assert [each == address(x) for each in seen] == [shares]
 
 
-@gpu.needs_kernels
+
 def test_a_compiled_program_lends_its_buffers():
     require("torch", "jax")
     seen, x = [], upload("jax", X)

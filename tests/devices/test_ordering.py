@@ -248,7 +248,7 @@ def xla_compute_stream():
     return gpu.driver.standin_awaited_stream()
 
 
-@pytest.mark.parametrize("options", [{}, {"donate": True}])
+@pytest.mark.parametrize("options", [{}, {"copy": False}])
 @pytest.mark.parametrize("source", WITH_STREAMS)
 def test_steps_of_jax_each_see_their_own_batch(source, options):
     require(source, "jax")
@@ -265,12 +265,16 @@ def test_steps_of_jax_each_see_their_own_batch(source, options):
             return slowly(batch, matrix).__array__
 
     values, results = [serial() for _ in range(4)], []
-    with Slow() as slow:
+    step(bridge.to_jax(upload(source, np.zeros(64, np.float32))))()  # it compiles
+    apart = own_stream(source)
+    with apart:
+        slow = Slow(source)
+    with slow:
         for value in values:
             batch = upload(source, np.full(64, value, np.float32))
             before = slow.count()
             results.append(step(bridge.to_jax(batch, sync="raise", **options)))
-            assert slow.count() == before
+            assert slow.count() == before and not slow.is_over()
             gpu.call("cuStreamSynchronize", stream_of(source))
             del batch
     for result, value in zip(results, values, strict=True):

@@ -31,7 +31,7 @@ def is_shared(source, target, device, options):
         return False
     if source == target or "jax" not in (source, target):
         return True
-    return options.get("donate", False) if target == "jax" else options.get("writable") is False
+    return source == "jax" and options.get("writable") is False
 
 
 @pytest.mark.parametrize(("target", "device"), TARGETS)
@@ -105,7 +105,7 @@ def test_views_and_casts_on_the_device(source, target):
     views = [lambda x: x.T, lambda x: x[1:, ::3], lambda x: x.ravel()[1:]] + [lambda x: x[::-1]] * (source == "cupy")
     for view in views:
         x = view(upload(source, values))
-        assert_same(read(bridge.convert(x, target, donate=True)), view(values))
+        assert_same(read(bridge.convert(x, target)), view(values))
         assert_same(bridge.to_numpy(x, sync="allow"), view(values))
         assert_same(bridge.fetch(x).result(), view(values))
     assert_same(read(bridge.convert(x, target, dtype="float16")), view(values).astype(np.float16))
@@ -229,7 +229,6 @@ def test_bfloat16_from_torch_to_cupy():
     assert_same(read(bridge.to_cupy(x)), np.arange(4).astype(dtype_named("bfloat16")))
 
 
-@gpu.needs_kernels
 def test_conformance_of_cupy():
     require("cupy")
     bridge.testing.check_backend("cupy")

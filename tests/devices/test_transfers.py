@@ -215,7 +215,7 @@ class TestFetch:
     def test_from_jax(self):
         require("torch", "jax")
         value = serial()
-        with Slow() as slow:
+        with Slow("torch") as slow:
             x = slow.array("jax", value)
             future = bridge.fetch(x)
             x.delete()

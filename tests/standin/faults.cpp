@@ -11,6 +11,7 @@ namespace {
 
 std::atomic<Status> lasting{OK};
 auto &refused = *new std::string;
+std::atomic<int> refusals;
 
 }  // namespace
 
@@ -19,7 +20,11 @@ Status lasting_error() {
     return lasting;
 }
 
-Status refusal_of(const char *name) { return refused == name ? OUT_OF_MEMORY : OK; }
+Status refusal_of(const char *name) {
+    if (refused != name) return OK;
+    refusals++;
+    return OUT_OF_MEMORY;
+}
 
 extern "C" {
 
@@ -32,7 +37,9 @@ int standin_queue_fault(void *stream) {
 void standin_refuse(const char *name) {
     Lock lock = enter(__func__);
     refused = name;
+    refusals = 0;
 }
+int standin_refusals() { return refusals; }
 }
 
 }  // namespace standin
