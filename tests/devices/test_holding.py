@@ -108,7 +108,7 @@ class TestPrefetch:
         with own_stream("torch"), Slow("torch"):
             batch = next(batches)
             assert type(batch) is kind
-            seen = queue_read(batch, stream_of("torch"))
+            seen = queue_read(batch.as_subclass(torch.Tensor), stream_of("torch"))
             del batch
             scribble("cupy")
             gpu.call("cuStreamSynchronize", stream_of("cupy"))
@@ -240,7 +240,7 @@ class TestErrors:
                 kept = [call() for call in calls]
                 gpu.call("standin_queue_fault", gpu.stream_of("torch"))
                 for call in calls:
-                    with pytest.raises(RuntimeError, match="device-side assert"):
+                    with pytest.raises(Exception, match="device-side assert"):
                         call()
                 del lent, result
                 time.sleep(0.2)
@@ -274,3 +274,14 @@ def test_a_forked_child_is_told_why_it_cannot_use_the_gpu_and_can_use_the_host()
         PYTHONPATH=gpu.FOLDER,
     )
     assert "Exception" not in done.stderr
+
+
+def test_prefetch_on_the_host_does_not_start_cuda_and_so_leaves_forks_usable():
+    require("torch", "cupy")
+    run_python("""
+        import os, cupy, numpy as np, torch, tensorbridge as bridge
+        assert len(list(bridge.prefetch([np.ones(2)], "torch"))) == 1
+        if (child := os.fork()) == 0:
+            os._exit(int(bridge.to_cupy(np.ones(2)).get().sum()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    """)

@@ -206,7 +206,7 @@ def run(program, plan):
                 gpu.call("cuStreamSynchronize", stream)
         if program.target in WITH_STREAMS:  # before any other thread may run the work in another order
             seen = [result() for result in reads]
-    assert may_wait or program.target in WITH_STREAMS or slow.waits <= len(writers), "the host waited"
+    assert may_wait or slow.waits == slow.count(), "the host waited for another thread"
     if program.target not in WITH_STREAMS:
         seen = [result() for result in reads]
     assert_all(np.array(seen).T, values)

@@ -311,10 +311,7 @@ class TestPrefetch:
 
 
 def side_stream(name):
-    """Found as a loader would find it."""
+    from tensorbridge.backends import Device, _registry
 
-    def loader():
-        yield stream_of(name)
-
-    [stream] = bridge.prefetch(loader(), name, device="cuda")
-    return stream
+    with _registry.get(name)._background_hooks().side_stream(Device("cuda", 0)):
+        return stream_of(name)

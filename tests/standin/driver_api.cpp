@@ -57,10 +57,11 @@ extern "C" {
 CUresult cuDriverGetVersion(int *version) { return (CUresult)give(version, CUDA_VERSION); }
 CUresult cuGetErrorString(CUresult status, const char **text) { return (CUresult)give(text, status_text(status)); }
 CUresult cuGetErrorName(CUresult status, const char **text) { return (CUresult)give(text, status_text(status)); }
+CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *missing) {
+    return (CUresult)give(missing, !(*function = find_entry_point(name)));
+}
 
-ENTRY(cuInit, (unsigned), OK)
-ENTRY(cuGetProcAddress, (const char *name, void **function, int, cuuint64_t, CUdriverProcAddressQueryResult *missing),
-      give(missing, !(*function = find_entry_point(name))))
+CUresult cuInit(unsigned) { return (CUresult)start(); }
 
 // Devices and contexts.
 ENTRY(cuDeviceGetCount, (int *count), give(count, DEVICES))

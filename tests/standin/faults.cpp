@@ -9,16 +9,19 @@
 namespace standin {
 namespace {
 
+std::atomic<bool> started;
 std::atomic<Status> lasting{OK};
 auto &refused = *new std::string;
 std::atomic<int> refusals;
 
 }  // namespace
 
-Status lasting_error() {
-    [[maybe_unused]] static int since_the_first_call = pthread_atfork(nullptr, nullptr, [] { lasting = NOT_INITIALIZED; });
+Status start() {
+    if (!started.exchange(true)) pthread_atfork(nullptr, nullptr, [] { lasting = NOT_INITIALIZED; });
     return lasting;
 }
+
+Status lasting_error() { return started ? lasting.load() : NOT_INITIALIZED; }
 
 Status refusal_of(const char *name) {
     if (refused != name) return OK;

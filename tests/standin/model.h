@@ -2,7 +2,7 @@
 //
 // Queued work runs as late as CUDA allows: when something that depends on it is waited for. New memory is poisoned,
 // and the host cannot read a device address. So a missing wait gives wrong data every time, and not now and then.
-// As in CUDA, a fault on the device fails every later call, and so does a fork after the first call.
+// As in CUDA, a fault on the device fails every later call, and so does a fork once CUDA has started.
 #pragma once
 
 #include <cstdint>
@@ -90,6 +90,7 @@ struct Block {
 Lock enter(const char *name);
 
 // faults.cpp
+Status start();  // cuInit does, and so does any call of the runtime
 Status lasting_error();
 Status refusal_of(const char *name);
 

@@ -14,6 +14,7 @@ namespace {
 thread_local int last_error;
 
 template <class Body> cudaError_t runtime_call(const char *name, Body body) {
+    start();
     if (contexts.empty()) contexts.push_back(0);
     int status = guarded(name, body);
     if (status != OK && status != NOT_READY) last_error = status;
