@@ -54,7 +54,6 @@ def test_the_callbacks_work_on_lent_buffers(shares):
     assert [each == address(x) for each in seen] == [shares]
 
 
-
 def test_a_compiled_program_lends_its_buffers():
     require("torch", "jax")
     seen, x = [], upload("jax", X)

@@ -50,11 +50,11 @@ def test_raise_comes_before_the_wait_and_explain_never_waits(backend):
         bridge.to_numpy(x)
     assert bridge.convert(x, backend, sync="raise") is x
     queued_copy = bridge.convert(x, backend, copy=True, sync="raise")
-    assert backend == "mxnet" or not bridge.shares_memory(x, np.ones(1))
-    assert not bridge.is_ready({"x": [x]})
+    assert backend == "mxnet" or bridge.shares_memory(x, x) != bridge.shares_memory(x, np.ones(1))
+    assert not bridge.is_ready({"x": [x]})  # so none of those has waited
     with bridge.policy(sync="raise"):
         assert bridge.to_numpy(x, sync="allow") == bridge.to_numpy(bridge.wait(queued_copy)) == 3
-    assert bridge.is_ready(x)
+    assert bridge.is_ready(x) and not bridge.shares_memory(x, queued_copy)
 
 
 def test_a_tree_costs_one_warning(backend):

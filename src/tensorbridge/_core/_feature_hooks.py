@@ -88,9 +88,9 @@ class Streams(_Hooks):
         """Block until what is queued on `device` has run. Fresh memory is written only after that."""
         self.backend.wait(self.backend.upload(np.zeros(1, np.float32), device))
 
-    def owner(self, device: Device) -> object:
-        """What keeps `consumer_stream` from being destroyed."""
-        return None
+    def work_stream(self, device: Device) -> tuple[int | None, object]:
+        """The CUDA stream that it now computes on, if it can say, and what keeps that from being destroyed."""
+        return self.backend.consumer_stream(device) if self.backend.capabilities().names_stream else None, None
 
 
 class Background(_Hooks):
@@ -105,12 +105,15 @@ class Background(_Hooks):
         return None
 
     def settings(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        """This thread's settings, for another thread to enter. With a GPU, also a stream of its own there."""
+        """This thread's settings and streams, for another thread to enter. `device` is the GPU that it will fill."""
+        return contextlib.nullcontext()
+
+    def side_stream(self, device: Device) -> contextlib.AbstractContextManager[Any]:
+        """Inside, its work on `device` goes to a stream apart."""
         return contextlib.nullcontext()
 
     def claim(self, x: Any, device: Device) -> Any:
-        """`x`, made on another stream, as an array that may be dropped while the current stream still uses it."""
-        return x
+        """`x`, made on another stream, as an array that may be dropped while in use on this one. None for a lease."""
 
 
 class Storage(_Hooks):

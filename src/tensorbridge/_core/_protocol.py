@@ -69,6 +69,7 @@ class Capabilities(NamedTuple):
     uploads: Literal["eager", "blocking", "deferred"] = "eager"  # `upload` waits for the device, or reads later
     constant: bool = False  # none of this ever changes, so it is not asked for again
     lives_on_host: bool = True  # that is its default device
+    reuses_memory: bool = False  # on a device, it may write a result over an immutable array, even one it adopted
 
 
 def refusal(kind: str, remedy: str) -> UnsupportedArrayError:

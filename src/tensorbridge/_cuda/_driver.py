@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -14,7 +15,8 @@ from .._core._dlpack import LEGACY_STREAM, PER_THREAD_STREAM
 from .._core._errors import DeviceError
 from .._native import accelerator
 
-_NOT_READY, _CAPTURING = 600, -1  # the second is ours
+_NOT_INITIALIZED, _NOT_READY, _JOINS_CAPTURE = 3, 600, 906
+_CAPTURING = -1  # a status of our own
 _RELAXED_CAPTURE = 2
 _NON_BLOCKING = _PORTABLE = _SLEEPS_TO_WAIT = 1
 _UNTIMED = 2
@@ -73,6 +75,11 @@ def check(status: int) -> None:
             "cannot move an array between the host and a GPU while a CUDA graph is being captured: a replay would "
             "not move it again. Convert it before the capture, and copy new values into the result between replays."
         )
+    if status == _NOT_INITIALIZED:
+        raise DeviceError(
+            "CUDA reports error 3: it is not initialised. A process that was forked after CUDA's first use cannot use "
+            'it. Start workers with the "spawn" method, or have them give host arrays.'
+        )
     if status:
         text = c_char_p()
         api.cuGetErrorString(status, text)
@@ -119,10 +126,21 @@ def apart_from_captures() -> Iterator[None]:
         api.cuThreadExchangeStreamCaptureMode(mode)
 
 
+def is_in_use() -> bool:
+    """Whether this thread has used CUDA. Asking does not start it, which would break later forks."""
+    try:
+        return not api.cuCtxGetDevice(c_int())
+    except DeviceError:
+        return False
+
+
 def is_capturing(stream: int) -> bool:
-    """The call fails for the legacy stream while one that it waits for is capturing, which is as good as a yes."""
-    status = c_int()
-    return bool(api.cuStreamIsCapturing(stream, status) or status.value)
+    """Whether work on `stream` would join a capture, or spoil one that the legacy stream waits for."""
+    state = c_int()
+    status = api.cuStreamIsCapturing(stream, state)
+    if status and status != _JOINS_CAPTURE:
+        check(status)
+    return bool(status or state.value)
 
 
 def refuse_capture(number: int, stream: int) -> None:
@@ -162,8 +180,11 @@ def is_idle(number: int, stream: int) -> bool:
     with On(number):
         if is_capturing(stream):
             return False
-        with apart_from_captures():
-            return _is_done(api.cuStreamQuery(stream))
+        mode = c_int(_RELAXED_CAPTURE)  # `apart_from_captures`, at a third of its cost: each dropped lease asks this
+        try:
+            return _is_done(api.cuThreadExchangeStreamCaptureMode(mode) or api.cuStreamQuery(stream))
+        finally:
+            api.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def allocate_pinned(number: int, nbytes: int) -> int | None:
@@ -218,8 +239,17 @@ def seen_from_any_thread(stream: int) -> int:
     return LEGACY_STREAM if stream == PER_THREAD_STREAM else stream
 
 
+_spare_events: dict[int, list[CudaEvent]] = collections.defaultdict(list)
+
+
 def order(number: int, first: int, then: int) -> None:
     """Put the later work of stream `then` behind what `first` has queued. A graph cannot cross a capture's edge."""
     with On(number):
         if is_capturing(first) == is_capturing(then):
-            CudaEvent(number, first).hold_back(then)
+            spare = _spare_events[number]
+            try:
+                event = spare.pop()
+            except IndexError:
+                event = CudaEvent(number, None)
+            check(api.cuEventRecord(event.handle, first) or api.cuStreamWaitEvent(then, event.handle, 0))
+            spare.append(event)  # a wait is for the point that the event had when the wait was queued

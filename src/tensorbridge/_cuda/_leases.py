@@ -1,18 +1,19 @@
-"""Keeping one framework's device memory until another has finished with it.
+"""Holding device memory until every stream that was given work on it has finished that work.
 
 A framework drops an array when its last use is queued, not when that has run, and its allocator makes up for this
-only on its own stream. So a consumer is given a lease, and when it drops that, a thread waits out its queued work
-before the producer gets the memory back.
+only on its own stream. So any other stream is given a lease. When that is dropped, the memory goes back at once if the
+stream is idle, and otherwise when a thread has waited it out. Only success lets go of it: an error keeps it.
 """
 
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import os
 import queue
 import threading
-import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,48 @@ from .._native import accelerator
 from . import _driver
 
 _BYTE = np.dtype(np.uint8)
-_REST_SECONDS = 0.002
-_Queue = tuple[Backend, int, int | None]  # a consumer's work: on which GPU, and on which stream if it can say
+_RETRY_SECONDS = 0.02
+_MOST_COPIES_WAITING = 8
+
+
+class Hold:
+    """Keeps `memory` for the work of `consumer`, until `release` is called."""
+
+    __slots__ = ("device", "event", "home", "home_owner", "hooks", "memory", "stream", "stream_owner", "view")
+
+    def __init__(self, memory: object, consumer: Backend, device: Device) -> None:
+        self.memory, self.device, self.hooks = memory, device, consumer._stream_hooks()
+        stream, self.stream_owner = self.hooks.work_stream(device)
+        self.stream = stream and _driver.seen_from_any_thread(stream)  # None if the consumer cannot say
+        self.event: _driver.CudaEvent | None = None  # behind the consumer's last use
+        self.home: int | None = None  # the stream on which the memory will be reused, if that is known
+        self.home_owner: object = None
+        self.view: object = None  # an export that its producer wants back as soon as the consumer has dropped it
+        _holds.add(self)
+
+    def release(self) -> None:
+        self.memory = self.view = None
+        _holds.discard(self)
+
+    def mark(self) -> bool:
+        """Set `event`, unless it would fall into a capture, where it must not be waited for."""
+        assert self.stream is not None
+        if not _driver.is_capturing(self.stream):
+            event = _driver.CudaEvent(self.device.number or 0, self.stream, sleeps=True)
+            self.event = None if _driver.is_capturing(self.stream) else event
+        return self.event is not None
+
+    def stall_home(self) -> bool:
+        """Put all reuse of the memory behind `event`. The device then does the waiting, and the host need not."""
+        event = self.event
+        with _driver.On(self.device.number or 0):
+            if event is None or self.home is None or _driver.is_capturing(self.home):
+                return False
+            event.hold_back(self.home)
+        return True
+
+
+_holds: set[Hold] = set()
 
 
 class _Releaser:
@@ -36,8 +77,9 @@ class _Releaser:
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
         self.is_running = False
-        # The one queue that is safe in a __del__. Each item is what to wait for, and what to hold until then.
-        self.returned: queue.SimpleQueue[tuple[_Queue, object] | None] = queue.SimpleQueue()
+        # Both of these are safe in a __del__, where a lock is not.
+        self._returned: queue.SimpleQueue[Hold | None] = queue.SimpleQueue()
+        self._latest_copies: collections.deque[Hold] = collections.deque()
 
     def start(self) -> None:
         with self._starting, contextlib.suppress(RuntimeError):  # the interpreter is shutting down
@@ -50,33 +92,76 @@ class _Releaser:
     def _stop(self) -> None:
         if self.is_running and self._thread is not None:
             self.is_running = False
-            self.returned.put(None)
+            self._returned.put(None)
             self._thread.join()
 
-    def _work(self) -> None:
-        while self._release_some():
-            time.sleep(_REST_SECONDS)  # a busy loop's leases then share a wait, and it keeps the interpreter
+    def take_back(self, hold: Hold) -> None:
+        """Called on whichever thread drops a lease. It never waits."""
+        try:
+            if hold.stream is not None:
+                self._release_without_waiting(hold, hold.stream)
+        except Exception:  # the thread tries again
+            pass
+        finally:
+            if hold in _holds:
+                self._returned.put(hold)
 
-    def _release_some(self) -> bool:
-        items = [self.returned.get()]
-        items += [self.returned.get() for _ in range(self.returned.qsize())]
-        for work in dict.fromkeys(item[0] for item in items if item):
-            # A device that has failed runs nothing more, and its framework reports why.
-            with contextlib.suppress(Exception), _driver.apart_from_captures():
-                self._wait_out(*work)
-        return all(items)
-
-    def _wait_out(self, consumer: Backend, number: int, stream: int | None) -> None:
-        if stream is None:
-            consumer._stream_hooks().drain(Device("cuda", number))
+    def _release_without_waiting(self, hold: Hold, stream: int) -> None:
+        number = hold.device.number or 0
+        if _driver.is_idle(number, stream):
+            hold.release()
             return
         with _driver.On(number):
-            while self.is_running:
-                # An event that falls into a capture must not be waited for.
-                event = None if _driver.is_capturing(stream) else _driver.CudaEvent(number, stream, sleeps=True)
-                if event is not None and not _driver.is_capturing(stream):
-                    return event.wait()
-                time.sleep(_REST_SECONDS)
+            if not hold.mark() or hold.home is None:
+                return
+        if hold.view is not None:
+            if hold.stall_home():
+                hold.view = None
+            return
+        # A host that runs far ahead of the consumer would otherwise fill the device with copies.
+        self._latest_copies.append(hold)
+        if len(self._latest_copies) > _MOST_COPIES_WAITING:
+            oldest = self._latest_copies.popleft()
+            if oldest in _holds and oldest.stall_home():
+                oldest.release()
+
+    def _work(self) -> None:
+        waiting: list[Hold | None] = []
+        while None not in waiting:
+            waiting = [*self._release(filter(None, waiting))]
+            with contextlib.suppress(queue.Empty):
+                waiting.append(self._returned.get(timeout=_RETRY_SECONDS if waiting else None))
+            waiting += [self._returned.get() for _ in range(self._returned.qsize())]
+
+    def _release(self, holds: Iterable[Hold]) -> list[Hold]:
+        """Wait for each and release it. Returns those that have to be tried again."""
+        outcomes: dict[object, bool] = {}  # by queue of work: one drain, or one failure, stands for all its holds
+        kept = []
+        for hold in filter(_holds.__contains__, holds):
+            work = hold.stream or hold.hooks.backend, hold.device.number
+            is_over = outcomes[work] if work in outcomes else _wait_out(hold)
+            if hold.stream is None or not is_over:
+                outcomes[work] = is_over
+            if is_over:
+                hold.release()
+            else:
+                kept.append(hold)
+        return kept
+
+
+def _wait_out(hold: Hold) -> bool:
+    """Whether the consumer's work is known to have run. If its device has failed, its framework reports why."""
+    try:
+        with _driver.On(hold.device.number or 0), _driver.apart_from_captures():
+            if hold.stream is None:
+                hold.hooks.drain(Device("cuda", hold.device.number or 0))
+                return True
+            if hold.event is None and not hold.mark():
+                return False
+            hold.event.wait()  # type: ignore[union-attr]
+    except Exception:
+        return False
+    return True
 
 
 _releaser = _Releaser()
@@ -88,22 +173,30 @@ class Lease:
     """Holds `memory` until this is dropped and the work that `consumer` had queued by then has run."""
 
     def __init__(self, memory: object, consumer: Backend, device: Device) -> None:
-        stream = consumer.consumer_stream(device) if consumer.capabilities().names_stream else None
-        work = consumer, device.number or 0, stream and _driver.seen_from_any_thread(stream)
-        self._item = work, (memory, consumer._stream_hooks().owner(device))
+        self.hold = Hold(memory, consumer, device)
         if not _releaser.is_running:
             _releaser.start()
 
     def __del__(self, releaser: _Releaser = _releaser) -> None:
-        if releaser.is_running and hasattr(self, "_item"):
-            releaser.returned.put(self._item)
+        if releaser.is_running and hasattr(self, "hold"):
+            releaser.take_back(self.hold)
 
 
-def leased(capsule: object, consumer: Backend, device: Device) -> Any:
-    """A capsule of the same tensor, whose deleter drops a lease on `capsule`."""
+def leased(capsule: object, consumer: Backend, device: Device, home: Backend | None = None, x: object = None) -> Any:
+    """A capsule of the same tensor, whose deleter drops a lease on `capsule`.
+
+    `home` is a framework whose present stream is known to come before any reuse of the memory. If `x`, the array that
+    was exported, is given too, then only that is held after the drop, and `capsule` is not.
+    """
     if consumer.capabilities().access == "queued":  # such an engine holds what it will read
         return capsule
     lease = Lease(capsule, consumer, device)
+    if home is not None:
+        hold = lease.hold
+        stream, hold.home_owner = home._stream_hooks().work_stream(device)
+        hold.home = stream and _driver.seen_from_any_thread(stream)
+        if x is not None:
+            hold.memory, hold.view = x, capsule
     if accelerator is not None and (outer := accelerator.with_owner(capsule, lease)) is not None:
         return outer
     tensor = _dlpack.managed_tensor(capsule).tensor
@@ -113,3 +206,9 @@ def leased(capsule: object, consumer: Backend, device: Device) -> Any:
     outer = _dlpack.from_view(_memory.view_at(tensor.data, (1,), None, _BYTE, lease))
     _dlpack.managed_tensor(outer).tensor = tensor
     return outer
+
+
+def on_lease(x: Any, backend: Backend, device: Device) -> Any:
+    """An array over the memory of `x` that may be dropped while the current stream still uses it."""
+    capsule = backend.export_dlpack(x, backend.consumer_stream(device))
+    return backend.adopt_dlpack(leased(capsule, backend, device), device)

@@ -25,10 +25,18 @@ def _device_of(x: Any, backend: Backend) -> Device | None:
 def _claim(x: Any, backend: Backend, device: Device) -> Any:
     adapter = adapter_of(x)
     if adapter is None:
-        return backend._background_hooks().claim(x, device)
+        claimed = backend._background_hooks().claim(x, device)
+        return load(".._cuda._leases", __package__).on_lease(x, backend, device) if claimed is None else claimed
     parts = adapter.split(x)
-    values, *indices = (backend._background_hooks().claim(each, device) for each in (parts.values, *parts.indices))
+    values, *indices = (_claim(each, backend, device) for each in (parts.values, *parts.indices))
     return adapter.assemble(parts._replace(values=values, indices=tuple(indices)), x)
+
+
+def _needs_the_loaders_stream(x: Any, backend: Backend) -> bool:
+    """Whether `x` may be GPU memory that `backend` computes, and will reuse, in the order of its current stream."""
+    if (device := _device_of(x, backend)) is not None:
+        return not device.is_host
+    return _registry.find(x) is None and (hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"))
 
 
 class ConvertedBatch(NamedTuple):
@@ -61,6 +69,7 @@ class BatchConverter:
             resolved = self._backend.resolve_device(device)
             gpu = resolved if can.names_stream and resolved.kind == "cuda" else None
             device = resolved if device is not None else None
+        self._gpu = gpu
         backends = dict.fromkeys([*_registry.imported(), self._backend])
         self.settings = [each._background_hooks().settings(gpu if each is self._backend else None) for each in backends]
         if gpu is not None:
@@ -71,7 +80,13 @@ class BatchConverter:
             self._copying = self._sharing.variant(copy=True)
 
     def convert(self, tree: Any) -> ConvertedBatch:
-        flat = FlatTree(tree)
+        flat, backend = FlatTree(tree), self._backend
+        if self._gpu is None or any(_needs_the_loaders_stream(leaf, backend) for leaf in flat.leaves):
+            return self._convert(flat)
+        with backend._background_hooks().side_stream(self._gpu):  # so that uploads overtake the loop's work
+            return self._convert(flat)
+
+    def _convert(self, flat: FlatTree) -> ConvertedBatch:
         groups: dict[bool, list[int]] = {}
         for n, leaf in enumerate(flat.leaves):
             if self._sharing.converts(leaf):

@@ -1,7 +1,7 @@
 /* The two copies of _cuda/_driver.py, without the cost of ctypes. We never link against CUDA. */
 #include "accelerator.h"
 
-enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, CAPTURING = -1, LEAVE_TO_PYTHON = -2, MOST_ARGUMENTS = 7 };
+enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, LEAVE_TO_PYTHON = -2, MOST_ARGUMENTS = 7 };
 
 static struct {
     int (*current_device)(int *number);
@@ -39,7 +39,7 @@ static int run_down(const uint64_t *arguments) {
     uint64_t stream = arguments[STREAM];
     int state;
     if (!is_current(arguments[GPU])) return LEAVE_TO_PYTHON;
-    if (stream != LEGACY_STREAM && (cuda.is_capturing(stream, &state) || state)) return CAPTURING;
+    if (stream != LEGACY_STREAM && (cuda.is_capturing(stream, &state) || state)) return LEAVE_TO_PYTHON; /* to say why */
     int status = cuda.copy_down(arguments[HOST], arguments[ADDRESS], arguments[NBYTES], stream);
     return status || !arguments[WAITS] ? status : cuda.synchronize(stream);
 }

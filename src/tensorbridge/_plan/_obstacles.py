@@ -58,7 +58,7 @@ def between_frameworks(
     if state.obstacle:
         yield Obstacle(state.obstacle)
     if options.copy is None and not state.fresh:
-        yield from _of_ownership(state, target, options)
+        yield from _of_ownership(state, target, device, options)
     if options.dtype is None and narrows:
         yield Obstacle(f"{target.name} narrows {facts.dtype} to {dtype}", target.narrowing_remedy)
     elif options.dtype is None and dtype != facts.dtype:
@@ -75,7 +75,7 @@ def between_frameworks(
         yield from of_layout(facts, target)
 
 
-def _of_ownership(state: SourceState, target: Capabilities, options: Options) -> Iterator[Obstacle]:
+def _of_ownership(state: SourceState, target: Capabilities, device: Device, options: Options) -> Iterator[Obstacle]:
     """The promises: immutable arrays never change, and protected memory is never written."""
     if state.access == "queued":
         yield Obstacle(f"{state.name} may write to it later than the line that asked")
@@ -85,6 +85,8 @@ def _of_ownership(state: SourceState, target: Capabilities, options: Options) ->
     elif target.access == "immutable":
         if state.access != "immutable" and not (options.donate and state.access != "autograd"):
             yield Obstacle(f"{target.name} arrays must never change, and the source's memory could")
+        elif target.reuses_memory and not (device.is_host or state.device.is_host):
+            yield Obstacle(f"on a device, {target.name} writes over an array that is donated to a compiled function")
     elif target.access == "writable" and state.access in PROTECTED and options.writable is None:
         yield Obstacle(f"the source {PROTECTED[state.access]}, and {target.name} has no read-only arrays")
 

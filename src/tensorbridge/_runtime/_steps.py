@@ -178,27 +178,16 @@ def _send(job: Job) -> Any:
 
 
 def _hand_over(job: Job) -> Any:
-    """Device to device. The consumer names its stream, and the producer makes that stream wait."""
-    view, target, between_streams = job.view, job.target, job.bound.hand_over
-    orders = view.state.carrier.orders_streams and between_streams is None
-    stream = target.backend.consumer_stream(target.device) if orders else None
-    if stream is None and between_streams is None:
-        view.backend.wait(job.value)
-    capsule = view.backend.export_dlpack(job.value, stream)
-    tensor = _dlpack.managed_tensor(capsule).tensor
-    if tensor.device_type == _dlpack.CUDA_MANAGED:
-        tensor.device_type = _dlpack.CUDA  # it is valid device memory, and only CuPy knows the other label
-    if not view.state.located and "copy at source" not in job.recipe.steps:
+    view, target, is_copy = job.view, job.target, "copy at source" in job.recipe.steps
+    handover, route = load(".._cuda._handover", __package__), (view.backend, target.backend, target.device)
+    capsule = handover.export(job.value, *route)
+    if not view.state.located and not is_copy:
         # Only the export, which waits, tells where this array starts.
-        info = view.info._replace(address=tensor.address)
+        info = view.info._replace(address=_dlpack.managed_tensor(capsule).tensor.address)
         facts = Facts(view.state, info.dtype, layout_class(info, target.alignment))
         if obstacles := tuple(_obstacles.of_layout(facts, target.capabilities)):
             raise _explanation.copy_required(job.recipe._replace(obstacles=obstacles), info, target.backend.name)
-    if between_streams is not None:
-        return between_streams(capsule)
-    if target.device.kind == "cuda":
-        capsule = load(".._cuda._leases", __package__).leased(capsule, target.backend, target.device)
-    return target.backend.adopt_dlpack(capsule, target.device)
+    return handover.adopt(capsule, job.value, *route, is_copy)
 
 
 def _warn_of_loss(job: Job) -> Any:

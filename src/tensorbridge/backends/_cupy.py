@@ -50,9 +50,14 @@ def _side_stream(number: int | None) -> Any:
 
 
 @contextlib.contextmanager
-def _on_side_stream(number: int | None) -> Iterator[None]:
-    with cupy.cuda.Device(number), _side_stream(number):
-        yield
+def _on_streams(streams: dict[int, Any], current: int) -> Iterator[None]:
+    """Give each of these GPUs its stream, and make the GPU `current` so."""
+    with contextlib.ExitStack() as stack:
+        for number, stream in streams.items():
+            stack.enter_context(cupy.cuda.Device(number))
+            stack.enter_context(stream)
+        with cupy.cuda.Device(current):
+            yield
 
 
 def _copy_on_device(x: Any, dtype: DType, order: str) -> Any:
@@ -88,8 +93,9 @@ class _Streams(Streams):
         with cupy.cuda.Device(device.number):
             _current_stream().synchronize()
 
-    def owner(self, device: Device) -> object:
-        return _current_stream(device.number)
+    def work_stream(self, device: Device) -> tuple[int | None, object]:
+        stream = _current_stream(device.number)
+        return stream.ptr or _dlpack.LEGACY_STREAM, stream
 
     def from_cuda_interface(self, owner: object, interface: dict[str, Any]) -> Any:
         # Built by hand, because cupy.asarray blocks the host on the producer's stream, and may copy.
@@ -122,11 +128,18 @@ class _Background(Background):
         return finish
 
     def settings(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        if device is None:
+        if device is None and not load(".._cuda._driver", __package__).is_in_use():
             return contextlib.nullcontext()
-        with cupy.cuda.Device(device.number):
-            _side_stream(device.number).wait_event(_current_stream().record())
-        return _on_side_stream(device.number)
+        streams = {number: _current_stream(number) for number in range(cupy.cuda.runtime.getDeviceCount())}
+        current = cupy.cuda.runtime.getDevice() if device is None or device.number is None else device.number
+        # The other thread cannot have this one's per-thread stream, but the legacy stream is ordered with that.
+        for number, stream in streams.items():
+            streams[number] = cupy.cuda.Stream.null if stream.ptr == _dlpack.PER_THREAD_STREAM else stream
+        return _on_streams({n: stream for n, stream in streams.items() if stream.ptr or n == current}, current)
+
+    def side_stream(self, device: Device) -> contextlib.AbstractContextManager[Any]:
+        number = device.number or 0
+        return _on_streams({number: _side_stream(number)}, number)
 
     def claim(self, x: Any, device: Device) -> Any:
         # CuPy's pool would give the memory straight back to the stream that allocated it.

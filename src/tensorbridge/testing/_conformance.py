@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import _dtypes, _memory
+from .._core import _dlpack, _dtypes, _memory
 from .._core._errors import (
     BackendUnavailableError,
     CopyRequiredError,
@@ -135,7 +135,11 @@ def _the_fast_reader_agrees(backend: Backend) -> None:
     fast_read = None if read is None else read(x)
     if fast_read is not None:
         _require(fast_read[0] == info.access, f"it gives the access {fast_read[0]!r}, and describe() {info.access!r}")
-        _require(shares_memory(fast_read[1], backend.export(x)), "its view is not of the memory that export() gives")
+        if info.device.is_host:
+            is_same = shares_memory(fast_read[1], backend.export(x))
+        else:  # it gives a capsule
+            is_same = _dlpack.managed_tensor(fast_read[1]).tensor.address == info.address
+        _require(is_same, "its view is not of the memory that export() gives")
 
 
 def _memory_is_released(backend: Backend) -> None:

@@ -68,6 +68,7 @@ def _capabilities(wide: bool) -> Capabilities:
         dlpack_devices=frozenset({"cuda"}),
         orders_streams=True,
         uploads="deferred",
+        reuses_memory=True,
     )
 
 
@@ -271,6 +272,9 @@ class JaxBackend(Backend):
 
     def _constructor_hooks(self) -> _hooks.Constructors:
         return _hooks.Constructors(self)
+
+    def _stream_hooks(self) -> _hooks.Streams:
+        return _hooks.Streams(self)
 
     def _background_hooks(self) -> _hooks.Background:
         return _hooks.Background(self)

@@ -18,7 +18,8 @@ from ..._core._dtypes import DType
 from ..._core._feature_hooks import Arrivals
 from ..._core._protocol import ArrayInfo
 from ._buffers import put_copy
-from ._placement import settings_of_this_thread
+from ._compute_stream import compute_stream
+from ._placement import jax_device, settings_of_this_thread
 
 
 class Tape(_feature_hooks.Tape):
@@ -38,6 +39,15 @@ class Constructors(_feature_hooks.Constructors):
 
     def size_converter(self, kind: type) -> Callable[[Any], Any] | None:
         return jnp.asarray if kind.__module__.endswith("shape_poly") and hasattr(kind, "__jax_array__") else None
+
+
+class Streams(_feature_hooks.Streams):
+    def drain(self, device: Device) -> None:
+        with jax.transfer_guard("allow"):  # the upload is ours, and only a way to wait
+            super().drain(device)
+
+    def work_stream(self, device: Device) -> tuple[int | None, object]:
+        return compute_stream(jax_device(device)), None
 
 
 class Background(_feature_hooks.Background):

@@ -22,7 +22,16 @@ from ..._native._records import Adopter
 from . import _hooks
 from ._hooks import value_of
 
-_EagerTensor = tf.__internal__.EagerTensor
+
+def _eager_tensor_type() -> Any:
+    """Found without making a tensor where possible, because that starts TensorFlow and fixes its devices."""
+    if (kind := getattr(getattr(tf, "__internal__", None), "EagerTensor", None)) is not None:
+        return kind
+    with tf.init_scope():
+        return type(tf.constant(0))
+
+
+_EagerTensor = _eager_tensor_type()
 _to_capsule = tf.experimental.dlpack.to_dlpack
 _FLOAT8 = frozenset(name for name in _dtypes.FLOAT8 if hasattr(tf.dtypes.experimental, name))
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"

@@ -75,7 +75,7 @@ def _has_values(x: Any) -> bool:
     """False for the wrappers that torch.func and functionalization pass around."""
     try:
         # Tensors on a lazy device are functional by nature, and compute their values when these are read.
-        return x.device.type in ("lazy", "xla") if torch._is_functional_tensor(x) else x.data_ptr() is not None
+        return x.device.type in ("lazy", "xla") if _tensors.is_functional(x) else x.data_ptr() is not None
     except RuntimeError:
         return False
 
@@ -83,7 +83,7 @@ def _has_values(x: Any) -> bool:
 def _lazy_flag(x: Any) -> str | None:
     if x.is_neg() or x.is_conj():
         return f"its {'negation' if x.is_neg() else 'conjugation'} is lazy, and not yet in memory"
-    return "its zeros are implicit, and not in memory" if x._is_zerotensor() else None
+    return "its zeros are implicit, and not in memory" if _tensors.is_implicit_zeros(x) else None
 
 
 def _is_freed(x: Any, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
@@ -130,8 +130,8 @@ class TorchBackend(Backend):
         if not real:
             why, traced = refusal("a traced torch tensor", "Convert outside torch.func and torch.export"), True
         elif not addressed:
-            address = None if torch._is_functional_tensor(x) else x.data_ptr()
-        elif not x._is_zerotensor() and _is_freed(x, shape, strides, dtype.itemsize):
+            address = None if _tensors.is_functional(x) else x.data_ptr()
+        elif not _tensors.is_implicit_zeros(x) and _is_freed(x, shape, strides, dtype.itemsize):
             why = refusal("a torch tensor whose storage was freed", "Gather it first")
         else:
             address, lazy = x.data_ptr(), _lazy_flag(x)
@@ -181,7 +181,7 @@ class TorchBackend(Backend):
         return _tensors.from_view(view).to(_devices.torch_device(device))
 
     def download(self, x: Any, out: NDArray) -> None:
-        _tensors.from_view(out).copy_(x.detach().cpu() if torch._is_functional_tensor(x) else x.detach())
+        _tensors.from_view(out).copy_(x.detach().cpu() if _tensors.is_functional(x) else x.detach())
 
     allocator = staticmethod(_devices.allocator)  # type: ignore[assignment]
     consumer_stream = staticmethod(_devices.consumer_stream)  # type: ignore[assignment]

@@ -139,7 +139,7 @@ def start_downloads(tensors: Sequence[Any]) -> Callable[[], list[NDArray]]:
 
 
 def _queue_download(x: Any) -> Any:
-    if torch._is_functional_tensor(x):  # a lazy device has no queue
+    if _tensors.is_functional(x):  # a lazy device has no queue
         return x.cpu()
     out = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.device.type in _WITH_STREAMS)
     return out.copy_(x, non_blocking=True)
@@ -173,23 +173,33 @@ def allocator(dtype: DType, device: Device) -> Allocator:
     return allocate
 
 
-def for_background(device: Device | None) -> contextlib.AbstractContextManager[None]:
+def for_background() -> contextlib.AbstractContextManager[None]:
     recording, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     number = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    side = None
-    if device is not None and device.kind == "cuda":
-        side = _side_stream(device.number)
-        side.wait_stream(torch.cuda.current_stream(device.number))
+    streams = [] if number is None else [torch.cuda.current_stream(each) for each in range(count("cuda"))]
 
     @contextlib.contextmanager
     def settings() -> Iterator[None]:
+        for stream in streams:
+            if stream.cuda_stream:  # setting the default stream would start a GPU that may be unused
+                torch.cuda.set_stream(stream)
         if number is not None:
             torch.cuda.set_device(number)
-        stream = contextlib.nullcontext() if side is None else torch.cuda.stream(side)
-        with torch.inference_mode(inference), torch.set_grad_enabled(recording), stream:
+        with torch.inference_mode(inference), torch.set_grad_enabled(recording):
             yield
 
     return settings()
+
+
+def on_side_stream(device: Device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.stream(_side_stream(device.number))
+
+
+def is_in_own_allocator(x: Any) -> bool:
+    """Whether `record_stream` protects `x`. For other memory it does nothing, or raises."""
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.layout is not torch.strided:
+        return False
+    return x.untyped_storage().resizable() and torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync")
 
 
 @functools.cache

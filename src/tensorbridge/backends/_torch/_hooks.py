@@ -81,11 +81,23 @@ class Background(_feature_hooks.Background):
     start_fetch = start_downloads
 
     def settings(self, device: Device | None) -> contextlib.AbstractContextManager[Any]:
-        return _devices.for_background(device)
+        return _devices.for_background()
+
+    side_stream = staticmethod(_devices.on_side_stream)  # type: ignore[assignment]
 
     def claim(self, x: Any, device: Device) -> Any:
-        x.record_stream(torch.cuda.current_stream(device.number))
-        return x
+        if _devices.is_in_own_allocator(x):
+            x.record_stream(torch.cuda.current_stream(device.number))
+            return x
+        if type(x) is torch.Tensor and not x.requires_grad:
+            info = self.backend.describe(x)
+            if not (info.obstacle or info.refusal):
+                return None
+        # DLPack would lose its class or its meaning. The copy is torch's own, and the lease covers its making.
+        lease = load("..._cuda._leases", __package__).Lease(x, self.backend, device)
+        copy = x.clone()
+        del lease
+        return copy
 
 
 class Storage(_feature_hooks.Storage):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch.autograd import forward_ad
 
 from ..._core import _dtypes, _memory
 from ..._core._dtypes import DType, NDArray
+from ..._core._errors import UnsupportedArrayError
 from ..._core._hooks import FastRead, FastReader, checked
 from ..._native import accelerator
 from ..._native._records import Exchange
@@ -29,6 +31,11 @@ _BITS = {1: torch.int8, 2: torch.int16}
 count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
 _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _skip_subclass = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
+# A torch that lacks one of these has no such tensors to tell apart.
+is_functional = getattr(torch, "_is_functional_tensor", lambda x: False)
+is_implicit_zeros = (
+    operator.methodcaller("_is_zerotensor") if hasattr(torch.Tensor, "_is_zerotensor") else lambda x: False
+)
 _GUARDS = [
     getattr(torch._C, name) for name in ("_DisableFuncTorch", "_DisableTorchDispatch") if hasattr(torch._C, name)
 ]
@@ -88,6 +95,12 @@ with outside_transforms(), contextlib.suppress(RuntimeError):
 
 @contextlib.contextmanager
 def outside_jit() -> Iterator[None]:
+    """Hide what is done inside from torch.jit.trace."""
+    if not torch.jit.is_tracing():
+        yield
+        return
+    if not hasattr(torch._C, "_get_tracing_state") or not hasattr(torch._C, "_set_tracing_state"):
+        raise UnsupportedArrayError("this torch cannot pause torch.jit.trace for an upload. Convert before tracing.")
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)
     try:
