@@ -35,3 +35,36 @@ def test_the_public_routes_conform():
                 finished = bridge.wait(oracle.pending("mxnet"))
                 assert all(bridge.to_numpy(finished) == 3 for _ in range(2000))
     """)
+
+
+@needs("torch")
+def test_a_torch_without_its_private_queries():
+    run_python("""
+        import numpy as np, torch
+
+        def missing(*_):
+            raise AttributeError
+
+        del torch._is_functional_tensor, torch._C._get_tracing_state, torch._C._set_tracing_state
+        torch.Tensor._is_zerotensor = type("Missing", (), {"__get__": missing})()
+        import tensorbridge as bridge
+        from tensorbridge.backends import Device, _registry
+
+        x = torch.tensor([1 + 2j])
+        assert bridge.explain(x, "numpy").shares and bridge.to_numpy(x.conj()) == 1 - 2j
+        made, _ = _registry.get("torch").allocator(np.dtype("float32"), Device("cpu"))((2, 3), (4, 8))
+        assert made.stride() == (1, 2)
+    """)
+
+
+@needs("tensorflow")
+def test_a_tensorflow_that_does_not_name_its_eager_type():
+    run_python("""
+        import tensorflow as tf
+
+        del tf.__internal__.EagerTensor
+        import tensorbridge as bridge
+
+        x = tf.constant([1.0, 2.0])
+        assert bridge.explain(x, "numpy").shares and bridge.to_numpy(x).tolist() == [1, 2]
+    """)

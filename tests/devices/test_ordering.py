@@ -195,6 +195,17 @@ def test_a_plug_in_that_names_its_stream_is_served_as_cupy_is(plug_in):
         assert_all(np.stack(bridge.convert_tree([shared, uploaded], "numpy", sync="allow")), value)
 
 
+@pytest.mark.parametrize("plug_in", ["with a stream"], indirect=True)
+def test_and_its_prefetched_batches_outlive_their_reads(plug_in):
+    values = [serial() for _ in range(8)]
+    with own_stream("cupy"), Slow("cupy"):
+        batches = iter(bridge.prefetch((np.full(64, value, np.float32) for value in values), plug_in, device="cuda"))
+        seen = [queue_read(next(batches).inner, stream_of("cupy"))]
+        with own_stream("cupy"):
+            seen += [queue_read(batch.inner, stream_of("cupy")) for batch in batches]
+            assert_all(np.array([result()[0] for result in reversed(seen)]), values[::-1])
+
+
 @pytest.mark.parametrize("plug_in", ["without a stream"], indirect=True)
 def test_a_consumer_without_streams_gets_finished_work(plug_in):
     value = serial()

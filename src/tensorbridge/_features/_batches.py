@@ -81,7 +81,8 @@ class BatchConverter:
 
     def convert(self, tree: Any) -> ConvertedBatch:
         flat, backend = FlatTree(tree), self._backend
-        if self._gpu is None or any(_needs_the_loaders_stream(leaf, backend) for leaf in flat.leaves):
+        arrays = filter(self._sharing.converts, flat.leaves)
+        if self._gpu is None or any(_needs_the_loaders_stream(x, backend) for x in arrays):
             return self._convert(flat)
         with backend._background_hooks().side_stream(self._gpu):  # so that uploads overtake the loop's work
             return self._convert(flat)
