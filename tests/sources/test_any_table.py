@@ -19,7 +19,7 @@ from test_inputs import pa, pd, pl
 
 import tensorbridge as bridge
 
-pytestmark = needs("pandas", "polars", "pyarrow", "torch")
+pytestmark = [needs("pandas", "polars", "pyarrow", "torch"), pytest.mark.once]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64"]
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

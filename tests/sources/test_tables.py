@@ -255,3 +255,11 @@ def test_python_objects_can_still_be_shared():
     lists, text = pd.Series([[1, 2], [3, 4]]), pd.DataFrame({"a": ["x"]}, dtype="string[python]")
     for x, options in [(lists, {"copy": False}), (lists, {"dtype": object}), (text, {"copy": False})]:
         assert np.shares_memory(bridge.to_numpy(x, **options), x.to_numpy())
+
+
+@pytest.mark.parametrize("row", [None, [None], [[None]]])
+def test_a_null_at_each_level_of_a_polars_array(row):
+    column = pl.Series([[[0.5]], row], dtype=pl.Array(pl.Float32, (1, 1)))
+    assert bridge.to_numpy(column[:1]).tolist() == [[[0.5]]]
+    with pytest.raises(bridge.UnsupportedArrayError, match="nulls"):
+        bridge.to_numpy(column)

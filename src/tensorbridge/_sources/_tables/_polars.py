@@ -6,6 +6,7 @@ import functools
 import operator
 from typing import Any
 
+from ..._core._dtypes import NDArray
 from ..._core._errors import LossyConversionError
 from ..._core._hooks import FastRead
 from .. import _exactness
@@ -60,9 +61,7 @@ def _translate(dtype: Any) -> ColumnType:
     if name == "Duration":
         return Values(f"m8[{dtype.time_unit}]", _values, _has_nulls)
     if name == "Array":
-        item = type_of(dtype.inner)
-        is_flat = isinstance(item, Values) and item.content == "numbers"
-        return Lists(item, functools.partial(_fixed_items, dtype.size, is_flat), _has_nulls, True)
+        return _Arrays(type_of(dtype.inner), dtype.size)
     if name == "List":
         return Lists(type_of(dtype.inner), _varying_items, _has_nulls, False)
     if name == "Struct":
@@ -71,6 +70,29 @@ def _translate(dtype: Any) -> ColumnType:
     if hasattr(dtype, "ext_storage"):
         return Encoded(type_of(dtype.ext_storage()), lambda column: column.ext.storage(), _has_nulls, True)
     return _PYTHON_VALUES
+
+
+class _Arrays(Lists):
+    """Lists of a fixed size. If polars can give a view, no level has a null, and they need not be taken apart."""
+
+    def __init__(self, item: ColumnType, size: int) -> None:
+        is_flat = isinstance(item, Values) and item.content == "numbers"
+        super().__init__(item, functools.partial(_fixed_items, size, is_flat), _has_nulls, True)
+        self.may_be_viewed: bool = size > 0 and (
+            item.may_be_viewed if isinstance(item, _Arrays) else is_flat and item.dtype.kind != "b"
+        )
+
+    def read(self, column: Any, wanted: Wanted) -> FastRead:
+        view = _view_of(column) if self.may_be_viewed and len(column) else None
+        return super().read(column, wanted) if view is None else _columns.lent_if_read_only(view)
+
+
+def _view_of(x: Any) -> NDArray | None:
+    """None if polars would have to copy, as it does for nulls."""
+    try:
+        return x.to_numpy(allow_copy=False)
+    except RuntimeError:
+        return None
 
 
 def _fixed_items(size: int, is_flat: bool, column: Any) -> Items:
@@ -122,9 +144,6 @@ def _read_whole(x: Any, plan: Plan, rows: int) -> FastRead | None:
         ):
             return _columns.lent_if_read_only(values)
     elif plan.is_uniform and rows and x.width > 1:
-        try:
-            values = x.to_numpy(allow_copy=False)  # which it refuses for nulls too
-        except RuntimeError:
-            return None
-        return _columns.lent_if_read_only(values) if values.dtype == plan.dtype else None
+        view = _view_of(x)
+        return _columns.lent_if_read_only(view) if view is not None and view.dtype == plan.dtype else None
     return None
