@@ -60,6 +60,7 @@ __all__ = [
     "borrow",
     "convert",
     "convert_tree",
+    "copy_into",
     "describe",
     "dtype_for",
     "empty",
@@ -90,6 +91,7 @@ if TYPE_CHECKING:
     from ._features._fetch import fetch, is_ready, wait
     from ._features._prefetch import prefetch
     from ._features.accepts._accepts import accepts
+    from ._features.copying._copy_into import copy_into
     from ._features.models._as_function import as_function
     from ._features.models._as_module import as_module
     from ._features.trees._convert_tree import convert_tree
@@ -102,6 +104,7 @@ else:
         "as_function": "._features.models._as_function",
         "as_module": "._features.models._as_module",
         "convert_tree": "._features.trees._convert_tree",
+        "copy_into": "._features.copying._copy_into",
         "describe": "._features._describe",
         "dtype_for": "._features._describe",
         "fetch": "._features._fetch",

@@ -153,7 +153,8 @@ def idle_queue():
 def test_a_gradient_is_never_cut_in_silence(name):
     framework, square = FRAMEWORKS[name], bridge.accepts("numpy")(np.square)
     with pytest.raises(bridge.GradientError):
-        square(framework.leaf([1.0, 2.0]))
+        y = square(framework.leaf([1.0, 2.0]))
+        FRAMEWORKS[name.removeprefix("bare ")].backward(y)
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)

@@ -119,10 +119,10 @@ def test_the_range_check_that_runs_on_a_device(values, narrow, fits, monkeypatch
     job.recipe, downloads = job.recipe._replace(remedy="Use a wider dtype"), []
     monkeypatch.setattr(View, "values", lambda view: downloads.append(1) or np.array(values))
     if fits:
-        _steps.STEPS["check fit"](job)
+        _steps._check_fit(job)
     else:
         with pytest.raises(bridge.LossyConversionError, match="does not fit"):
-            _steps.STEPS["check fit"](job)
+            _steps._check_fit(job)
     assert bool(downloads) != fits
 
 

@@ -117,7 +117,7 @@ class Background(_Hooks):
 
 
 class Storage(_Hooks):
-    """The memory behind an array, for `shares_memory` and `borrow`."""
+    """The memory behind an array, for `shares_memory`, `borrow` and `copy_into`."""
 
     def regions(self, x: Any) -> list[ArrayInfo]:
         """The blocks of memory behind `x` with their addresses, waiting for those if need be."""
@@ -129,6 +129,10 @@ class Storage(_Hooks):
 
     def is_assignable(self, x: Any, access: str) -> bool:
         return access in ("writable", "queued")
+
+    def assign_at(self, x: Any, index: Any, value: Any) -> None:
+        """As `Backend.assign`, for a tuple of integers and slices, or for an array of rows."""
+        x[index] = value
 
     def note_written(self, x: Any) -> None:
         """Record that the memory of `x` may have been written through a view."""

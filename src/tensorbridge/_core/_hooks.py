@@ -31,7 +31,7 @@ class TypeTraits(NamedTuple):
 
     is_intact: Callable[[Any], bool] | bool = False  # it may go back unread to a caller who asks for nothing
     is_ordinary: Callable[[Any], bool] | bool = False  # no tape or trace sets it apart, so the fast reader will do
-    moves_itself: bool = False  # only `transform` may take it to or from a device, as that keeps a subclass
+    is_subclass: bool = False  # only `transform` may copy it, because that keeps its class
     exchange: Exchange | None = None  # how C reads what the fast reader gives, if that is a tensor
 
 

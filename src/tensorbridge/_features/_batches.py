@@ -13,6 +13,7 @@ from .._runtime._cache import Request, request_at
 from .._sources._sparse import adapter_of
 from ..backends import _registry
 from .trees._tree import FlatTree
+from .trees._unopened import warn_of_unopened
 
 
 def _device_of(x: Any, backend: Backend) -> Device | None:
@@ -80,7 +81,8 @@ class BatchConverter:
             self._copying = self._sharing.variant(copy=True)
 
     def convert(self, tree: Any) -> ConvertedBatch:
-        flat, backend = FlatTree(tree), self._backend
+        flat, backend = FlatTree(tree, self._backend.name), self._backend
+        warn_of_unopened(flat, self._sharing, "prefetch")
         arrays = filter(self._sharing.converts, flat.leaves)
         if self._gpu is None or any(_needs_the_loaders_stream(x, backend) for x in arrays):
             return self._convert(flat)

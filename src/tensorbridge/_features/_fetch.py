@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
@@ -17,8 +17,16 @@ from .._sources._sparse import adapter_of
 from ..backends import _registry
 from ._fetch_worker import Fetched, submit
 from .trees._tree import FlatTree
+from .trees._unopened import warn_of_unopened
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from .trees._typing import AnyArray
 
 _Tree = TypeVar("_Tree")
+_Key = TypeVar("_Key")
+_Leaf = TypeVar("_Leaf", bound="AnyArray")
 
 _SPARSE_REFUSAL = 'cannot fetch a sparse array. Pass unsupported="keep", or use convert_tree with sparse=.'
 
@@ -40,7 +48,15 @@ def is_ready(tree: Any, /) -> bool:
     return all(backend.is_ready(x) is not False for backend, x in _owned_leaves(tree))
 
 
-def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched:
+@overload
+def fetch(tree: AnyArray, /, *, scalars: Literal[False] = False) -> Fetched[NDArray[Any]]: ...
+@overload
+def fetch(tree: dict[_Key, _Leaf], /, *, scalars: Literal[False] = False) -> Fetched[dict[_Key, NDArray[Any]]]: ...
+@overload
+def fetch(tree: list[_Leaf], /, *, scalars: Literal[False] = False) -> Fetched[list[NDArray[Any]]]: ...
+@overload
+def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched[Any]: ...
+def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched[Any]:
     """Start bringing `tree` to the host, and return a future of it with NumPy arrays for leaves.
 
     With `scalars`, arrays that have no axes arrive as Python numbers. With unsupported="keep", those
@@ -55,9 +71,10 @@ def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "ra
     return call_uncompiled(_fetch, tree, scalars, unsupported)
 
 
-def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched:
-    flat = FlatTree(tree)
+def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
+    flat = FlatTree(tree, "numpy")
     request = request_at("numpy", {}).variant(copy=True, unsupported=unsupported, in_background=True)
+    warn_of_unopened(flat, request, "fetch")
     try:
         pending = _executor.start(flat.leaves, request, functools.partial(_locate, flat), "fetch")
     except BridgeError:

@@ -69,7 +69,8 @@ def _finish(recipe: Recipe, facts: Facts, target: Capabilities, options: Options
     flags = target.access == "flagged" and not writable and (not keeps or options.writable is False)
     if flags or (recipe.route == "host-view" and state.access == "immutable"):
         steps.insert(steps.index("adopt") if recipe.route.startswith(("host", "download")) else len(steps), "protect")
-    losses = [state.loss] if state.loss and not (keeps and target.name == "numpy") else []
+    is_kept_whole = recipe.route in ("identity", "native") and target.name == "numpy"
+    losses = [state.loss] if state.loss and not is_kept_whole else []
     if recipe.narrows and dtype is not None and _dtypes.is_inexact(dtype):
         losses.append(_casts.rounding(facts.dtype, dtype, target, options))
     if losses:

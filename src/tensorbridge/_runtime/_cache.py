@@ -175,7 +175,7 @@ class Request:
         state = reader.states[access][not writable]
         if gpu >= 0:  # readiness cannot be told, and is not needed
             place = {"device": Device("cuda", gpu), "ready": None, "carrier": carrier_of(reader.backend)}
-            state = shared_state(state.name, state.reader, state.access, **place)
+            state = shared_state(state.name, state.reader, state.access, traced=state.traced, **place)
         target = self.target_for(state)
         if target.alignment != alignment or target.device.spread > 1:  # a sharding depends on the shape
             return None

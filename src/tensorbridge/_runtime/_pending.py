@@ -131,7 +131,7 @@ class Pending:
 
     def _start_in_background(self) -> None:
         """Take each array's values as they are now, without waiting, and let go of the source where that can be."""
-        self._each(lambda n, job: self._finish_one(n, job) if job.view.state.is_at_hand else None)
+        self._each(lambda n, job: self._finish_one(n, job) if job.recipe.syncs is False else None)
         jobs = list(self._jobs.values())
         self.nbytes = sum(size_of(job.recipe, job.view.info) for job in jobs) if jobs else None
         if on_gpu := [job for job in jobs if job.bound.receive]:

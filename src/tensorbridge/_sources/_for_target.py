@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 from .._core import _dtypes
 from .._core._devices import Device
 from .._core._errors import BridgeError, is_unholdable
+from .._core._facts import SourceState
 from .._core._hooks import FastRead
 from .._core._options import Options
 from .._core._protocol import Backend
@@ -29,18 +31,22 @@ def for_target(reader: Reader, x: Any, target: Backend, device: Device | None, o
 def _for_own_framework(reader: Reader, kind: type, device: Device | None, options: Options) -> Reader:
     """The target's own arrays may need no reading at all, or more than a fast reader does."""
     traits, fast = reader.backend._traits(kind), reader.fast
-    if device is not None and traits.moves_itself:
-        return reader._replace(fast=None, full=functools.partial(_open_to_move, reader, device))
+    if traits.is_subclass:
+        states = {access: tuple(map(_as_traced, pair)) for access, pair in reader.states.items()}
+        reader = reader._replace(states=states, full=functools.partial(_open_as_traced, reader))  # type: ignore[arg-type]
     if fast is not None and callable(is_ordinary := traits.is_ordinary):
         reader = reader._replace(fast=lambda x: fast(x) if is_ordinary(x) else None)
     unread = device is None and _rules.returns_unread(reader.backend.capabilities(), options)
     return reader._replace(as_is=unread and traits.is_intact, fast=reader.fast if traits.is_ordinary else None)
 
 
-def _open_to_move(reader: Reader, device: Device, x: Any) -> View:
+def _as_traced(state: SourceState) -> SourceState:
+    return dataclasses.replace(state, traced=True)
+
+
+def _open_as_traced(reader: Reader, x: Any) -> View:
     view = reader.full(x)
-    stays = view.info.device.is_host == device.is_host
-    return view if stays else View(view.backend, x, view.held, view.info._replace(traced=True))
+    return View(view.backend, x, view.held, view.info._replace(traced=True), view.state.loss)
 
 
 def _sparing_lazy_arrays(reader: Reader, target: Backend, device: Device | None) -> Reader:

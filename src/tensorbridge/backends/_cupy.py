@@ -13,7 +13,7 @@ import numpy as np
 from .._core import _dlpack, _dtypes, _memory
 from .._core._devices import Device, no_such_device
 from .._core._dtypes import DType, NDArray
-from .._core._feature_hooks import Arrivals, Background, Constructors, Streams, Tape
+from .._core._feature_hooks import Arrivals, Background, Constructors, Storage, Streams, Tape
 from .._core._hooks import Allocator, Blocker, FastRead, FastReader, TypeTraits
 from .._core._imports import load
 from .._core._protocol import ArrayInfo, Backend, Capabilities
@@ -148,6 +148,15 @@ class _Background(Background):
         return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, x.data.ptr - memory.ptr), x.strides)
 
 
+class _Storage(Storage):
+    def assign_at(self, x: Any, index: Any, value: Any) -> None:
+        if isinstance(index, tuple):
+            self.backend.assign(x[index], value)
+        else:
+            with x.device:
+                x[index] = value
+
+
 class CuPyBackend(Backend):
     name = "cupy"
 
@@ -280,6 +289,9 @@ class CuPyBackend(Backend):
 
     def _background_hooks(self) -> _Background:
         return _Background(self)
+
+    def _storage_hooks(self) -> _Storage:
+        return _Storage(self)
 
     def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse_matrices", __package__).CUPY

@@ -124,6 +124,12 @@ class _Background(Background):
 
 
 class _Storage(Storage):
+    def assign_at(self, x: Any, index: Any, value: Any) -> None:
+        with mx.autograd.pause(), _numpy_shapes():
+            _numpy_style(_data(x))[_numpy_style(index) if isinstance(index, mx.nd.NDArray) else index] = _numpy_style(
+                value
+            )
+
     def regions(self, x: Any) -> list[ArrayInfo]:
         info = self.backend.describe(x)
         if info.refusal is not None:

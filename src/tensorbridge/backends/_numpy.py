@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core import _copy
 from .._core._devices import Device
 from .._core._dtypes import DType, NDArray
 from .._core._feature_hooks import Constructors, Tape
@@ -50,13 +51,21 @@ class NumPyBackend(Backend):
     def adopt(self, view: NDArray, device: Device) -> NDArray:
         return view
 
+    def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
+        """For a subclass, whose own `astype` keeps its mask or its unit."""
+        try:
+            return (x.real if x.dtype.kind == "c" and dtype.kind not in "cbOSU" else x).astype(dtype, order=order)
+        except (TypeError, ValueError) as error:
+            raise _copy.cast_error(x.dtype, dtype, error) from error
+
     def fast_reader(self, kind: type) -> FastReader | None:
         if issubclass(kind, np.generic):
             return lambda x: FastRead("built", np.array(x))
         return checked(lambda x: FastRead("writable", x), (), "writable")
 
     def _traits(self, kind: type) -> TypeTraits:
-        return TypeTraits(is_intact=issubclass(kind, np.ndarray), is_ordinary=True)
+        is_array = issubclass(kind, np.ndarray)
+        return TypeTraits(is_intact=is_array, is_ordinary=True, is_subclass=is_array and kind is not np.ndarray)
 
     def _tape_hooks(self) -> _Tape:
         return _Tape(self)

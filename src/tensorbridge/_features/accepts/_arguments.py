@@ -49,7 +49,7 @@ class Arguments:
         self.places.append((key, 0))
 
     def _search(self, key: Key, value: Any) -> None:
-        tree = FlatTree(value)
+        tree = FlatTree(value, self.contract.backend)
         for n in tree.array_positions():
             # A NumPy scalar is a number here: np.float64(0.5) beside a tensor is not a mix of frameworks.
             if not isinstance(tree.leaves[n], np.generic):

@@ -43,7 +43,7 @@ def convert(
     if not lent and (type(result) is np.ndarray or (isinstance(result, np.number) and home[0].name != "numpy")):
         request = request_at(home, contract.result_options(home[0], True))
         return _executor.start((result,), request, contract.locate_result, contract.name).finish()[0]
-    tree = FlatTree(result)
+    tree = FlatTree(result, home[0].name)
     positions = tree.array_positions()
     lazy = []
     if len(positions) < len(tree.leaves):

@@ -12,7 +12,9 @@ from typing import Any
 
 import optree
 
+from ..._core._errors import UnsupportedArrayError
 from ..._core._hooks import TreeNode
+from ..._core._text import type_name
 from ..._sources._sparse import matrix_backend
 from ...backends import _registry
 
@@ -41,25 +43,34 @@ _PLAIN: dict[type, Opener] = {
     collections.OrderedDict: _open_dict,
 }
 _openers: dict[type, Opener] = {}  # of containers only: any other type may yet be registered as one
+_only_for: dict[type, str] = {}  # the one framework whose arrays a container can hold
 
 
-def open_container(x: Any) -> TreeNode | None:
-    """The keys and children of `x` and a way to rebuild it, or None if `x` is not a container."""
+def open_container(x: Any, target: str | None = None) -> TreeNode | None:
+    """The keys and children of `x` and a way to rebuild it, or None if `x` is not a container.
+
+    `target` names the framework whose arrays it will be rebuilt around. One that cannot hold those opens as a dict.
+    """
     kind = type(x)
     if kind in _PLAIN:
         return _PLAIN[kind](x)
-    opener = _openers.get(kind) or _choose_opener(x)
+    opener = _openers.get(kind)
     if opener is None:
-        return None
-    if len(_openers) < _MAX_TYPES:
+        if len(_openers) >= _MAX_TYPES:
+            _openers.clear()
+        if (opener := _choose_opener(x)) is None:
+            return None
         _openers[kind] = opener
+    if target is not None and _only_for.get(kind, target) != target:
+        return _open_dict(x.to_dict())
     keys, children, rebuild = opener(x)
     # A configuration object or a shape has nothing to convert, and may not survive being rebuilt.
     return keys, children, lambda new: x if all(map(operator.is_, new, children)) else rebuild(new)
 
 
-def _choose_opener(x: Any) -> Any:
-    if matrix_backend(type(x)):  # one of SciPy's formats is a dict
+def _choose_opener(x: Any) -> Opener | None:
+    kind = type(x)
+    if matrix_backend(kind) or isinstance(x, type):  # one of SciPy's formats is a dict
         return None
     if not isinstance(x, dict) and not optree.tree_is_leaf(x, none_is_leaf=True):
         if optree.is_namedtuple(x) and len(_open_registered(x)[1]) == len(x):  # its constructor may check its input
@@ -67,15 +78,57 @@ def _choose_opener(x: Any) -> Any:
         return _open_registered
     if isinstance(x, tuple) and hasattr(x, "_fields"):  # JAX would take it for a named tuple, and call it as one
         return _open_tuple_with_attributes
-    if type(x) is not collections.defaultdict:
+    if kind is not collections.defaultdict:
         for backend in _registry.imported():
             if backend._tree_node(x) is not None:
-                return backend._tree_node
+                if _offers(kind, "to_dict", "apply", "to"):  # it acts as a tensor does, as a TensorDict does
+                    _only_for[kind] = backend.name
+                return backend._tree_node  # type: ignore[return-value]
     if isinstance(x, Mapping):
         return _open_mapping
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return functools.partial(_open_dataclass, [Attribute(field.name) for field in dataclasses.fields(x)])
+    if dataclasses.is_dataclass(x) or hasattr(kind, "__attrs_attrs__"):
+        fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else x.__attrs_attrs__
+        return functools.partial(_open_dataclass, [Attribute(field.name) for field in fields])
+    if _offers(kind, "model_copy", "__iter__") or _offers(kind, "copy", "__iter__", "__fields__"):
+        return _open_model
+    if _offers(kind, "stores", "__copy__"):
+        return _open_stores
     return _open_sequence if isinstance(x, list | tuple) else None
+
+
+def _offers(kind: type, *names: str) -> bool:
+    return all(hasattr(kind, name) for name in names)
+
+
+def _open_model(x: Any) -> TreeNode:
+    """A pydantic model, whose copies skip validation as those of a dataclass skip `__init__`."""
+    fields = dict(vars(x)) | (getattr(x, "__pydantic_extra__", None) or {})
+
+    def rebuild(values: list[Any]) -> Any:
+        changed = {name: new for (name, old), new in zip(fields.items(), values, strict=True) if new is not old}
+        return (x.model_copy if hasattr(x, "model_copy") else x.copy)(update=changed)
+
+    return [*map(Attribute, fields)], list(fields.values()), rebuild
+
+
+def _open_stores(x: Any) -> TreeNode:
+    """A graph that keeps its attributes in mappings, as PyG's do: one in all, or one for each type of node or edge."""
+    stores = [dict(store.items()) for store in x.stores]
+
+    def rebuild(values: list[Any]) -> Any:
+        new = copy.copy(x)
+        if any(map(operator.is_, new.stores, x.stores)):
+            raise UnsupportedArrayError(f"a copy of this {type_name(x)} shares its stores. Convert its arrays by name.")
+        for store, items in zip(
+            new.stores, [dict(zip(stores[0], values, strict=True))] if len(stores) == 1 else values, strict=True
+        ):
+            for name, value in items.items():
+                store[name] = value
+        return new
+
+    if len(stores) == 1:
+        return [*map(Attribute, stores[0])], list(stores[0].values()), rebuild
+    return [getattr(store, "_key", None) for store in x.stores], stores, rebuild
 
 
 def _open_registered(x: Any) -> TreeNode:

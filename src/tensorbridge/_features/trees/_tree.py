@@ -7,7 +7,7 @@ The accelerator takes the commonest case first: plain containers that hold only 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import optree
@@ -18,6 +18,7 @@ from ..._runtime._executor import ATOMS
 from ..._sources import is_array, reader_of
 from ._containers import Attribute, open_container
 
+Path = tuple[Any, ...]
 MAX_DEPTH = 200
 _PLAIN = frozenset({dict, list, tuple})
 _MAX_TYPES = 256
@@ -52,8 +53,10 @@ def _too_deep() -> UnsupportedArrayError:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, target: str | None) -> None:
+        self._target = target
         self.leaves: list[Any] = []
+        self.unopened_types: set[type] = set()
         self.leaf_types = set(ATOMS)
         self._inlined: dict[int, Any] = {}
         self._nodes: dict[int, tuple[Any, _Node | None]] = {}  # None while it is being walked
@@ -67,9 +70,12 @@ class _Walk:
                     f"the tree has a cycle: a {type(x).__name__} contains itself. Remove that reference first."
                 )
             return node
-        opened = None if type(x) in ATOMS or (type(x) not in _PLAIN and is_array(x)) else open_container(x)
+        is_leaf = type(x) in ATOMS or (type(x) not in _PLAIN and is_array(x))
+        opened = None if is_leaf else open_container(x, self._target)
         if opened is None:
             self.leaf_types.add(type(x))
+            if not is_leaf:
+                self.unopened_types.add(type(x))
             return None
         if depth >= MAX_DEPTH:
             raise _too_deep()
@@ -137,20 +143,23 @@ class _Walk:
 
 
 class FlatTree:
-    """A tree's leaves, with the means to put other leaves in their places."""
+    """A tree's leaves, with the means to put other leaves in their places: arrays of `target`, if that is named."""
 
-    def __init__(self, tree: Any) -> None:
+    unopened_types: Set[type] = frozenset()  # of the leaves that are neither arrays, numbers nor text
+
+    def __init__(self, tree: Any, target: str | None = None) -> None:
         self._root: _Node | None = None  # for a tree that is neither plain nor a single leaf
         plain = accelerator and accelerator.flatten_plain(tree, _known_leaf_types, MAX_DEPTH)
         self.leaves: list[Any]
         self._containers: Any
         self.leaves, self._containers, _ = plain or ([tree], None, 0)
         if not plain:
-            walk = _Walk()
+            walk = _Walk(target)
             try:
                 self._root = walk.visit(tree, 0)
             except RecursionError:
                 raise _too_deep() from None
+            self.unopened_types = walk.unopened_types
             if self._root is not None:
                 self.leaves = walk.leaves
 
@@ -162,11 +171,12 @@ class FlatTree:
             return _build(self._root, leaves, {})
         return leaves[0] if self._containers is None else accelerator.fill_plain(self._containers, leaves)
 
-    def _paths(self, visited: set[int] | None) -> Iterator[tuple[int, str]]:
+    def paths(self, visited: set[int] | None = None) -> Iterator[tuple[int, Path]]:
+        """Each leaf's number, with the keys that lead to it. A leaf of a shared subtree comes more than once."""
         if self._root is not None:
-            return _paths(self._root, "", visited)
+            return _paths(self._root, (), visited)
         paths = [()] if self._containers is None else _Skeleton(self._containers, len(self.leaves)).paths()
-        return enumerate(map(_spell, paths))
+        return enumerate(paths)
 
     def replace(self, positions: Sequence[int], values: Sequence[Any]) -> Any:
         leaves = list(self.leaves)
@@ -176,10 +186,10 @@ class FlatTree:
 
     def path(self, index: int) -> str:
         """Where leaf number `index` is, as Python would spell it: ``['layers'][0].weight``."""
-        return next(path for n, path in self._paths(set()) if n == index)
+        return next(spell(path) for n, path in self.paths(set()) if n == index)
 
     def leaves_by_path(self) -> dict[str, Any]:
-        return {path: self.leaves[n] for n, path in self._paths(None)}
+        return {spell(path): self.leaves[n] for n, path in self.paths()}
 
     def locate(self, error: BridgeError, index: int, root: str = "tree") -> BridgeError:
         return type(error)(f"at {root}{self.path(index)}: {error}")
@@ -194,17 +204,17 @@ def _build(node: _Node, leaves: list[Any], built: dict[int, Any]) -> Any:
     return built[id(node)]
 
 
-def _spell(keys: Sequence[Any]) -> str:
+def spell(keys: Sequence[Any]) -> str:
     return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in keys)
 
 
-def _paths(node: _Node, prefix: str, visited: set[int] | None) -> Iterator[tuple[int, str]]:
+def _paths(node: _Node, prefix: Path, visited: set[int] | None) -> Iterator[tuple[int, Path]]:
     """Each leaf's number and path. Given `visited`, a shared subtree is listed only once."""
     if visited is not None:
         visited.add(id(node))
     below = [(n,) for n in range(len(node.keys))] if node.spec is None else node.spec.paths()
     for position, (first, *rest) in enumerate(below):
-        path = prefix + _spell((node.keys[first], *rest))
+        path = (*prefix, node.keys[first], *rest)
         child = node.nested.get(position)
         if child is None:
             yield node.span.start + position, path

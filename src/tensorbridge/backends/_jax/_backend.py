@@ -125,7 +125,7 @@ class JaxBackend(Backend):
         device = self._placement(x)
         if not ordinary:
             problem = UnsupportedDtypeError(f"{x.dtype} has no NumPy dtype. Convert jax.random.key_data(x).")
-            return known(device=device, refusal=unholdable(problem))
+            return known(device=device, refusal=unholdable(problem), traced=True)
         if not x.is_fully_addressable and not x.is_fully_replicated:
             remedy = "Gather it with jax.experimental.multihost_utils.process_allgather"
             return known(device=device, refusal=refusal("a JAX array held by other processes", remedy))
@@ -195,6 +195,10 @@ class JaxBackend(Backend):
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
         if isinstance(x, jax.core.Tracer):
             return _cast(x, dtype)
+        if not isinstance(x.dtype, np.dtype):  # a random key, which can be moved and not cast
+            if dtype.kind != "V":
+                raise UnsupportedDtypeError(f"cannot cast {x.dtype} to {dtype}. Give dtype= by kind, which skips keys.")
+            return put_copy(x, None if as_destination(device).covers(placement(x.sharding)) else jax_device(device))
         with jax.ensure_compile_time_eval():  # under a trace, a concrete array would become a tracer
             # device_put copies without compiling, but cannot be trusted with a layout.
             is_plain = x.dtype == dtype and strides_of(x) == _layout.dense_strides(x.shape, dtype.itemsize)

@@ -214,7 +214,7 @@ class TensorFlowBackend(Backend):
         if problem is not None:
             symbolic = isinstance(x, tf.Tensor) and not isinstance(x, _EagerTensor)
             shape = () if isinstance(x, _SPARSE) or x.shape.rank is None else tuple(x.shape)
-            return known(shape, refusal=problem, traced=symbolic)
+            return known(shape, refusal=problem, traced=symbolic or isinstance(x, tf.RaggedTensor))
         device = _from_name(x.backing_device)
         known = functools.partial(known, tuple(x.shape), device=device, traced=_hooks.is_recorded(x))
         if not device.is_host:
@@ -275,6 +275,8 @@ class TensorFlowBackend(Backend):
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
         x = value_of(x)
+        if isinstance(x, tf.RaggedTensor):
+            return x.with_flat_values(self.transform(x.flat_values, dtype, order, device))
         if x.dtype.is_complex and dtype.kind not in "cb":
             x = tf.math.real(x)
         if not isinstance(x, _EagerTensor):

@@ -74,5 +74,11 @@ class Storage(_feature_hooks.Storage):
             info = info._replace(address=_dlpack.managed_tensor(capsule).tensor.address)
         return [info]
 
+    def assign_at(self, x: Any, index: Any, value: Any) -> None:
+        if isinstance(index, tuple):
+            x[index].assign(value)
+        else:
+            x.scatter_nd_update(index[:, None], value)
+
     def is_assignable(self, x: Any, access: str) -> bool:
         return isinstance(x, tf.Variable)

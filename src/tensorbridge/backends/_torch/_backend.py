@@ -121,7 +121,9 @@ class TorchBackend(Backend):
         why = None if placeholder else _why_no_memory(x)
         if why is not None:
             dtype, shape = _tensors.numpy_dtype(x.dtype), () if x.is_nested else tuple(x.shape)
-            return x, ArrayInfo(self.name, shape, dtype, device=device, access=access, refusal=why)
+            return x, ArrayInfo(
+                self.name, shape, dtype, device=device, access=access, refusal=why, traced=not x.is_meta
+            )
         real = not placeholder and _has_values(x)
         addressed = real and device.kind in ("cpu", "cuda")
         x = _tensors.snapshot(x) if addressed else x
@@ -155,7 +157,7 @@ class TorchBackend(Backend):
             _devices.drain(Device(x.device.type, x.device.index))
 
     def assign(self, x: Any, value: Any) -> None:
-        with torch.inference_mode(x.is_inference()):
+        with torch.inference_mode(x.is_inference()), torch.no_grad():
             x.copy_(value)
 
     def device_of(self, x: Any) -> Device | None:
@@ -175,7 +177,12 @@ class TorchBackend(Backend):
         return Device(device.kind, _devices.current(device.kind) if device.number is None else device.number)
 
     def transform(self, x: Any, dtype: DType, order: str, device: Device) -> Any:
-        return _tensors.copy_as(x, _dtypes.name_of(dtype), order, _devices.torch_device(device))
+        try:
+            return _tensors.copy_as(x, _dtypes.name_of(dtype), order, _devices.torch_device(device))
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, torch.cuda.OutOfMemoryError) or (why := _why_no_memory(x)) is None:
+                raise
+            raise type(why)(f"{why} torch cannot copy it as asked either ({str(error).partition('. ')[0]}).") from error
 
     def upload(self, view: NDArray, device: Device) -> Any:
         return _tensors.from_view(view).to(_devices.torch_device(device))
@@ -215,7 +222,7 @@ class TorchBackend(Backend):
         return TypeTraits(
             is_intact=True,
             is_ordinary=lambda x: not (_tensors.is_recording() or _tensors.is_dual(x)),
-            moves_itself=kind not in (torch.Tensor, torch.nn.Parameter),
+            is_subclass=kind not in (torch.Tensor, torch.nn.Parameter),
             exchange=_tensors.exchange(),
         )
 
@@ -259,7 +266,11 @@ class TorchBackend(Backend):
         if node is None:
             return None
         children, context = node.flatten_fn(x)
-        return range(len(children)), children, lambda new: node.unflatten_fn(new, context)
+        keys: Sequence[Any] = range(len(children))
+        if with_keys := getattr(node, "flatten_with_keys_fn", None):
+            entries = [entry for entry, _ in with_keys(x)[0]]
+            keys = [getattr(entry, "key", getattr(entry, "name", n)) for n, entry in enumerate(entries)]
+        return keys, children, lambda new: node.unflatten_fn(new, context)
 
     def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse", __package__).ADAPTER

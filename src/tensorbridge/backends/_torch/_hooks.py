@@ -101,6 +101,13 @@ class Background(_feature_hooks.Background):
 
 
 class Storage(_feature_hooks.Storage):
+    def assign_at(self, x: Any, index: Any, value: Any) -> None:
+        if isinstance(index, tuple):
+            self.backend.assign(x[index], value)
+        else:
+            with torch.inference_mode(x.is_inference()), torch.no_grad():
+                x[index] = value
+
     def note_written(self, x: Any) -> None:
         # Autograd then notices if the tensor was saved for a backward pass.
         if not x.is_inference():

@@ -162,14 +162,22 @@ def _takes_read_only() -> bool:
 
 
 def copy_as(x: Any, dtype: str, order: str, device: Any) -> Any:
-    """By torch's own operations, which a compiler can trace."""
+    """A copy by torch's own operations, which a compiler can trace. A dtype that we have no name for stays."""
     if order == "F":
         axes = tuple(range(x.ndim))[::-1]
-        return copy_as(x.permute(axes), dtype, "C", device).permute(axes)
-    if x.dtype.is_complex and not dtype.startswith(("complex", "bool")):
+        copy = copy_as(x.permute(axes), dtype, "C", device).permute(axes)
+        return copy if type(x) in (type(copy), torch.nn.Parameter) else _in_class_of(x, copy)
+    if x.dtype.is_complex and dtype in DTYPES and not dtype.startswith(("complex", "bool")):
         x = x.real
     layout = torch.contiguous_format if order == "C" else torch.preserve_format
-    return x.to(device, DTYPES[dtype], copy=True, memory_format=layout)
+    return x.to(device, DTYPES.get(dtype, x.dtype), copy=True, memory_format=layout)
+
+
+def _in_class_of(x: Any, values: Any) -> Any:
+    """Some subclasses survive `to`, and not `permute`."""
+    result = x.to(values.device, values.dtype, copy=True)
+    result.data = values.data
+    return result
 
 
 @functools.cache

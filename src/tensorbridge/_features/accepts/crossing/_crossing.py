@@ -18,7 +18,7 @@ from ...._runtime._cache import request_for
 from ...._runtime._executor import ATOMS
 from ...._sources import is_array
 from ....backends import _registry
-from ...trees._tree import FlatTree
+from ...trees._tree import FlatTree, Path
 from .._call import Call
 from . import _shapes
 from ._custom_vjp import CustomVjp
@@ -39,7 +39,7 @@ class Crossing:
         self.callee = Callee(_registry.get(contract.backend), contract.is_pure, vectorises=contract.vjp is None)
         self.runs = Runs()
         self.structure: tuple[FlatTree, list[int]] | None = None  # of the results, and where their arrays are
-        self._paths: list[str] = []
+        self._paths: list[Path] = []
         self._numbers_vary = False  # in a graph or a batch, a Python number in the results is a value too
         self._specs: dict[tuple[Spec, ...], list[Spec]] = {}
         self._refused: dict[tuple[Spec, ...], Mask] = {}
@@ -97,7 +97,7 @@ class Crossing:
         arrays = self._complete(values)
         if self._writes:
             arrays = [x if read else self._isolate(x) for x, read in zip(arrays, self._only_read, strict=True)]
-        tree = FlatTree(self.call.invoke(arrays))
+        tree = FlatTree(self.call.invoke(arrays), self.caller.name)
         numbers = _NUMBERS if self._numbers_vary else ()
         positions = [n for n, x in enumerate(tree.leaves) if (type(x) in numbers if type(x) in ATOMS else is_array(x))]
         if self.structure is None:
@@ -111,9 +111,9 @@ class Crossing:
         """The leaves of a dict may come in another order in each run."""
         assert self.structure is not None
         if not self._paths:
-            paths = dict(self.structure[0]._paths(None))
+            paths = dict(self.structure[0].paths())
             self._paths = [paths[n] for n in self.structure[1]]
-        numbers = {path: n for n, path in tree._paths(None)}
+        numbers = {path: n for n, path in tree.paths()}
         ordered = [numbers.get(path, -1) for path in self._paths]
         return ordered if sorted(ordered) == positions else positions
 

@@ -1,0 +1,1 @@
+"""Writing into arrays that already exist."""

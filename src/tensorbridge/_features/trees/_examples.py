@@ -1,0 +1,59 @@
+"""Converting a tree so that each leaf goes where the matching leaf of another tree is."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..._core._errors import BridgeError, InvalidArgumentError
+from ..._core._text import type_name
+from ..._runtime import _executor, _targets
+from ..._runtime._cache import Request, request_at
+from ..._sources import is_array
+from ..._sources._wrappers import framework_array
+from .._describe import describe
+from ._containers import open_container
+from ._matching import counterparts
+from ._tree import FlatTree
+from ._unopened import warn_of_unopened
+
+
+def is_tree_of_examples(to: Any) -> bool:
+    return not (isinstance(to, str) or is_array(to)) and open_container(to) is not None
+
+
+def _shape_of(x: Any) -> tuple[Any, ...]:
+    return describe(x).shape
+
+
+def _request_for(x: Any, example: Any, given: dict[str, Any]) -> Request:
+    if not is_array(example):
+        raise InvalidArgumentError(f"its example is a {type_name(example)}, and not an array. Give it one.")
+    if _shape_of(x) != _shape_of(example):
+        raise InvalidArgumentError(
+            f"its shape is {_shape_of(x)}, and its example's is {_shape_of(example)}. Transpose or reshape it first."
+        )
+    return request_at(_targets.identify(framework_array(example)), given).variant(in_tree=True)
+
+
+def convert_like(tree: Any, examples: Any, given: dict[str, Any]) -> Any:
+    frameworks = {describe(x).backend for each in [FlatTree(examples)] for x in each.leaves if is_array(x)}
+    flat = FlatTree(tree, frameworks.pop() if len(frameworks) == 1 else "")
+    any_request = request_at("numpy", {name: value for name, value in given.items() if name != "device"})
+    warn_of_unopened(flat, any_request, "convert_tree")
+    positions = [n for n, leaf in enumerate(flat.leaves) if any_request.converts(leaf)]
+    groups: dict[Request, list[int]] = {}
+    for n, example in counterparts(flat, positions, examples, ("tree", "examples")).items():
+        try:
+            groups.setdefault(_request_for(flat.leaves[n], example, given), []).append(n)
+        except BridgeError as error:
+            raise flat.locate(error, n) from error
+
+    def locate(group: list[int], error: BridgeError, index: int) -> BridgeError:
+        return flat.locate(error, group[index])
+
+    started = [
+        _executor.start([flat.leaves[n] for n in group], request, functools.partial(locate, group), "convert_tree")
+        for request, group in groups.items()
+    ]
+    return flat.replace([n for group in groups.values() for n in group], [x for each in started for x in each.finish()])
