@@ -60,6 +60,7 @@ nav:
       - ownership.md
       - values.md
       - trees.md
+      - buffers.md
       - sources.md
       - sparse.md
   - Training loops:

@@ -49,7 +49,7 @@ def works(code: str, names: dict[str, Any], target: str, expected: np.ndarray, s
     return alike and bridge.shares_memory(result, names["x"]) == shares and np.array_equal(values, expected)
 
 
-def _rest(_: str) -> None:
+def rest(_: str) -> None:
     """torch's threads spin for some milliseconds after a copy, and would take a core from the next task."""
     time.sleep(0.012)
 
@@ -72,7 +72,7 @@ def race(
         raise AssertionError(f"{ours} is wrong")
     fair = [code for code in dict.fromkeys(rivals) if works(code, names, target, expected, shares)]
     tasks = {code: finished(code, target) for code in [ours, *fair]} | (also or {})
-    timings = measure(tasks, names, repeats=REPEATS, before=_rest if rests and expected.size > 32_768 else None)
+    timings = measure(tasks, names, repeats=REPEATS, before=rest if rests and expected.size > 32_768 else None)
     seconds = {name: timing.seconds for name, timing in timings.items()}
     best = min(fair, key=seconds.__getitem__)
     return seconds[ours], seconds[best], best, seconds

@@ -1,6 +1,6 @@
 """Copies into C order, against the fastest public idiom and against memcpy.
 
-Usage: python benchmarks/copying.py [large] [small] [shapes] [permutations] [scaling]
+Usage: python benchmarks/copying.py [large] [small] [shapes] [permutations] [scaling] [into]
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from common import AS_NUMPY, FRAMEWORKS, bridge, measure, race
+from common import AS_NUMPY, FRAMEWORKS, REPEATS, bridge, measure, race, rest, torch
 from figures import summary, table
 
 from tensorbridge.bench import make_input, peak_memory
@@ -178,8 +178,43 @@ def scaling() -> None:
     table(["To JAX", "Time, 640 over 64 MiB", "Peak over result, 64 MiB", "640 MiB"], rows)
 
 
+def into() -> None:
+    """`copy_into` a tensor that exists, against converting and then assigning, with and without our checks."""
+    rows = []
+    work = {name: each for name, each in WORK.items() if name != "dense"} | {
+        "float64 to float32": ("dense", "float64", "float32")
+    }
+    for name, (layout, before, after) in work.items():
+        x, values = make_input(
+            "numpy", (64 << 20) * np.dtype(before).itemsize // np.dtype(after).itemsize, before, layout
+        )
+        out = torch.zeros(values.shape, dtype=getattr(torch, after))
+        tasks = {
+            "ours": "bridge.copy_into(out, x)",
+            "converted": f"out[...] = bridge.to_torch(x, dtype='{after}', order='C')",
+            "as it is": "out[...] = bridge.to_torch(x)",
+        }
+        with bridge.policy(lossy="allow"):
+            bridge.copy_into(out, x)
+            assert np.array_equal(out.numpy(), values.astype(after))
+            timings = measure(tasks, {"bridge": bridge, "out": out, "x": x}, repeats=REPEATS, before=rest)
+            peak = peak_memory(lambda out=out, x=x: bridge.copy_into(out, x)) / out.nbytes
+        mine, *theirs = (timing.seconds for timing in timings.values())
+        rows.append([name, f"{mine * 1e3:.1f}", *(f"{mine / each:.2f}" for each in theirs), f"{peak:.3f}"])
+    table(
+        [
+            "Into 64 MiB",
+            "ms",
+            "Over convert with options, then assign",
+            "Over `out[...] = to_torch(x)`",
+            "Extra memory",
+        ],
+        rows,
+    )
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (large, small, shapes, permutations, scaling)}
+    parts = {part.__name__: part for part in (large, small, shapes, permutations, scaling, into)}
     for name in sys.argv[1:] or parts:
         parts[name]()

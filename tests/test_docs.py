@@ -130,6 +130,7 @@ def test_the_sharing_tables_are_current():
     ("example", "words"),
     [
         ("prefetch_digits", "the same with and without"),
+        ("replay_buffer", "walks straight to the reward"),
         ("round_trip", "matches plain NumPy"),
         ("scipy_for_all", "tensorflow out"),
         ("torch_model_jax_loss", "through JAX"),

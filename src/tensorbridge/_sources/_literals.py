@@ -121,23 +121,26 @@ _STACKS = _StackBackend()
 
 
 def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None, rounds: bool = False) -> View:
-    views = []
+    """Read a list that the fast reader left: some items are unfinished, on a device, or followed by the target."""
+    views: list[View] = []
+    followed: list[Any] = []
+    tape = None if target is None else target._tape_hooks()
 
     def open_item(item: Any) -> Any:
         reader = reader_of(item)
         if reader is None:
             return item
+        if tape is not None and reader.owned and reader.backend is target and tape.is_differentiated(item):
+            followed.append(item)
+            return item
         views.append(view := reader.open(item))
+        if tape is not None and view.backend is target and (view.info.traced or tape.is_differentiated(view.array)):
+            followed.append(view.array)
+        elif view.info.refusal is not None:
+            raise view.info.refusal
         return view
 
-    def is_followed(view: View) -> bool:
-        return view.backend is target and (view.info.traced or view.backend._tape_hooks().is_differentiated(view.array))
-
     stack = _Stack(_nested.map_items(x, open_item), views, rounds)
-    followed = [view for view in views if is_followed(view)]
-    for view in views:
-        if view.info.refusal is not None and view not in followed:
-            raise view.info.refusal
     loss = next((view.state.loss for view in views if view.state.loss), None)
     if target is None or not followed:
         return View(_STACKS, stack, stack, _STACKS.describe(stack), loss)
@@ -147,7 +150,7 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None, rou
 
     # Only the framework's own operation carries a gradient, or a trace, into the result.
     try:
-        stacked = target._constructor_hooks().stack(_nested.map_items(stack.items, unopened), followed[0].array)
+        stacked = target._constructor_hooks().stack(_nested.map_items(stack.items, unopened), followed[0])
     except Exception as error:
         reraise(x, error)
     made = _made_by(target, stacked, loss)
