@@ -251,6 +251,21 @@ def refusing(name):
         driver.standin_refuse(b"")
 
 
+def overtake(*slow):
+    """Let all work run but that of these streams. Hardware does so by itself."""
+    if ON_STANDIN:
+        driver.standin_overtake((c_void_p * len(slow))(*slow), len(slow))
+
+
+@functools.cache
+def xla_compute_stream():
+    """On the stand-in. An upload waits for it, which gives it away."""
+    driver.standin_awaited_stream.restype = c_void_p
+    driver.standin_awaited_stream()
+    upload("jax", np.zeros(1, np.float32))
+    return driver.standin_awaited_stream()
+
+
 def resume():
     return ON_STANDIN and driver.standin_resume() & 1
 

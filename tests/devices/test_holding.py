@@ -60,19 +60,21 @@ class TestPrefetch:
         require(source, target)
         values, seen, scratch = [serial() for _ in range(8)], [], []
         with own_stream(source):
-            sources, made_on = [full(source, value) for value in values], source != "jax" and stream_of(source)
+            sources = [full(source, value) for value in values]
             batches = iter(bridge.prefetch((sources.pop(0) for _ in values), target, device="cuda", **options))
             seen.append(queue_read(next(batches), stream_of(target)))
             reader = own_stream(target if changes_stream else None)
             with reader:
-                slow = Slow(target)
+                slow, reading = Slow(target), stream_of(target)
             with slow:
                 for _ in values[1:]:
                     with reader:
-                        seen.append(queue_read(next(batches), stream_of(target)))
+                        batch = next(batches)
+                    seen.append(queue_read(batch, reading))
+                    gpu.overtake(reading)
+                    del batch
                     scratch.append(scribble(source))
-                if made_on:
-                    gpu.call("cuStreamSynchronize", made_on)
+                    gpu.overtake(reading)
                 assert_all(np.array([result()[0] for result in seen]), values)
 
     @pytest.mark.parametrize("target", [*ORDERING, "numpy"])
@@ -102,17 +104,19 @@ class TestPrefetch:
     def test_foreign_memory_keeps_its_subclass_on_another_stream(self):
         require("torch", "cupy")
         kind, value = type("Image", (torch.Tensor,), {}), serial()
+        cupy.get_default_memory_pool().free_all_blocks()  # so that the batch's memory would be the next to be used
         sources = [torch.from_dlpack(full("cupy", value)).as_subclass(kind) for _ in range(2)]
         batches = iter(bridge.prefetch((sources.pop() for _ in range(2)), "torch", donate=True))
         next(batches)
-        with own_stream("torch"), Slow("torch"):
-            batch = next(batches)
+        with own_stream("torch"):
+            [batch] = batches
             assert type(batch) is kind
-            seen = queue_read(batch.as_subclass(torch.Tensor), stream_of("torch"))
-            del batch
-            scribble("cupy")
-            gpu.call("cuStreamSynchronize", stream_of("cupy"))
-            assert_all(seen(), value)
+            with Slow("torch"):
+                seen = queue_read(batch.as_subclass(torch.Tensor), stream_of("torch"))
+                del batch
+                scribble("cupy")
+                gpu.overtake(stream_of("torch"))
+                assert_all(seen(), value)
 
 
 class TestDonation:

@@ -202,8 +202,10 @@ def test_and_its_prefetched_batches_outlive_their_reads(plug_in):
         batches = iter(bridge.prefetch((np.full(64, value, np.float32) for value in values), plug_in, device="cuda"))
         seen = [queue_read(next(batches).inner, stream_of("cupy"))]
         with own_stream("cupy"):
-            seen += [queue_read(batch.inner, stream_of("cupy")) for batch in batches]
-            assert_all(np.array([result()[0] for result in reversed(seen)]), values[::-1])
+            for batch in batches:
+                seen.append(queue_read(batch.inner, stream_of("cupy")))
+                gpu.overtake(stream_of("cupy"))
+            assert_all(np.array([result()[0] for result in seen]), values)
 
 
 @pytest.mark.parametrize("plug_in", ["without a stream"], indirect=True)
@@ -251,20 +253,12 @@ def test_which_the_direct_call_does_not_ensure():
     assert reuses("cupy", "torch", torch.from_dlpack)
 
 
-def xla_compute_stream():
-    """An upload waits for it, which gives it away."""
-    gpu.driver.standin_awaited_stream.restype = ctypes.c_void_p
-    gpu.driver.standin_awaited_stream()
-    upload("jax", np.zeros(1, np.float32))
-    return gpu.driver.standin_awaited_stream()
-
-
 @pytest.mark.parametrize("options", [{}, {"copy": False}])
 @pytest.mark.parametrize("source", WITH_STREAMS)
 def test_steps_of_jax_each_see_their_own_batch(source, options):
     require(source, "jax")
     if gpu.ON_STANDIN:
-        compute = xla_compute_stream()
+        compute = gpu.xla_compute_stream()
 
         def step(batch):
             return queue_read(batch, compute)

@@ -30,7 +30,7 @@ class Program(NamedTuple):
     options: dict
     source_is: str  # once its result is being read
     result_is: str  # once its read is queued
-    runs_first: str  # the reader shows a missing wait, and the writers show memory that was let go early
+    runs_first: str  # the reader shows a missing wait, and the others show memory that was let go early
 
 
 def draw(rng):
@@ -47,7 +47,7 @@ def draw(rng):
         {name: value for name, value in options.items() if value is not (False if name == "donate" else None)},
         rng.choice(["kept", "dropped", "dropped", "overwritten"]),
         rng.choice(["kept", "dropped", "dropped", "overwritten"]),
-        rng.choice(["reader", "writers"]),
+        rng.choice(["reader", "others"]),
     )
 
 
@@ -180,12 +180,18 @@ def run(program, plan):
     # A loan that is copied makes the return journey too. `fetch` does its waiting on another thread.
     may_wait = plan.syncs is not False or (borrows and (program.source == "numpy") != (program.target == "numpy"))
     may_wait = may_wait and program.call != "by_fetch"
-    writers = [stream_of(name) for name in WITH_STREAMS]
+    readers = {gpu.xla_compute_stream()} if program.target == "jax" else set()
+
+    def let_others_run():
+        if program.runs_first == "others":
+            gpu.overtake(*readers)
 
     def use(box):
         """The box holds the only reference to the result."""
         n = len(reads)
         reads.append(box[0].result if program.call == "by_fetch" else start_reading(box[0]))
+        readers.update(stream_of(name) for name in WITH_STREAMS if name == program.target)
+        let_others_run()
         if program.result_is == "overwritten":
             overwrite(box[0], -values[n] if borrows else SCRATCH)
         elif program.result_is == "kept":
@@ -194,6 +200,7 @@ def run(program, plan):
         if program.source_is == "overwritten":
             overwrite(held[n])
         kept.extend(make(name, SCRATCH) for name in {program.source, program.target} for _ in range(2))
+        let_others_run()
 
     with contextlib.nullcontext() if may_wait else Slow(*WITH_STREAMS) as slow:
         sources = [make(program.source, value) for value in values]
@@ -201,9 +208,7 @@ def run(program, plan):
         options = {**program.options, "sync": "allow" if may_wait else "raise"}
         CALLS[program.call](sources, program.target, options, use)
         assert may_wait or slow.count() == 0, "the host waited"
-        if program.runs_first == "writers":
-            for stream in writers if program.source == "torch" else reversed(writers):
-                gpu.call("cuStreamSynchronize", stream)
+        let_others_run()
         if program.target in WITH_STREAMS:  # before any other thread may run the work in another order
             seen = [result() for result in reads]
     assert may_wait or slow.waits == slow.count(), "the host waited for another thread"
@@ -236,6 +241,7 @@ def check(program, plan):
 @pytest.fixture(autouse=True)
 def compiled():
     gpu.require(*ORDERING)
+    gpu.xla_compute_stream()
     overwrite(make("jax", 0))
     start_reading(make("jax", 0))()
 
@@ -249,9 +255,11 @@ def test_every_reader_sees_its_own_data_and_all_memory_comes_back(seed):
         assert gpu.eventually(lambda: gpu.live_bytes() <= before), program
 
 
-def calls_that_go_wrong():
+def calls_that_go_wrong(without=None):
     found = set()
-    for program, plan in (*programs(0), *programs(1), *programs(2)):
+    for program, plan in (*programs(0), *programs(1), *programs(2), *programs(3)):
+        if without in (program.source, program.target):
+            continue
         try:
             check(program, plan)
         except AssertionError as error:
@@ -263,7 +271,8 @@ def calls_that_go_wrong():
 def test_which_fails_when_waits_are_ignored():
     gpu.driver.standin_ignore_waits(True)
     try:
-        assert calls_that_go_wrong() >= set(CALLS) - {"by_fetch"}
+        # XLA would lose its own waits too, and write to memory that it has freed.
+        assert calls_that_go_wrong(without="jax") >= set(CALLS) - {"by_fetch"}
     finally:
         gpu.driver.standin_ignore_waits(False)
 

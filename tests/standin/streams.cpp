@@ -59,8 +59,8 @@ void run_to(Lock &lock, Point point) {
 }
 
 // The deadline frees a test that is itself waiting for another thread, as XLA's waits do.
-void sit_out_pause(Lock &lock) {
-    while (pause.active && pause.owner != std::this_thread::get_id()) {
+void sit_out_pause(Lock &lock, Point point) {
+    while (pause.active && pause.owner != std::this_thread::get_id() && !point.is_reached()) {
         if (Clock::now() >= pause.deadline) pause.active = false, pause.expired = true;
         else changed.wait_until(lock, pause.deadline);
     }
@@ -69,7 +69,7 @@ void sit_out_pause(Lock &lock) {
 Status block_until(Lock &lock, Point point) {
     if (point.is_reached()) return OK;
     host_waits++;
-    sit_out_pause(lock);
+    sit_out_pause(lock, point);
     run_to(lock, point);
     return OK;
 }
@@ -79,9 +79,9 @@ void deliver_callbacks() {
     Lock lock(mutex);
     for (;;) {
         changed.wait(lock, [] { return !callbacks.empty(); });
-        sit_out_pause(lock);
         Point next = callbacks.front();
         callbacks.pop_front();
+        sit_out_pause(lock, next);
         run_to(lock, next);
     }
 }
@@ -275,6 +275,15 @@ bool standin_resume() {
     pause.active = false;
     changed.notify_all();
     return std::exchange(pause.expired, false);
+}
+
+// Every other stream races ahead of these, which run only as far as they are waited for.
+void standin_overtake(const void **handles, int count) {
+    Lock lock(mutex);
+    std::set<Stream *> slow;
+    for (int n = 0; n < count; n++) slow.insert(stream_at(handles[n]));
+    for (Stream *stream : std::vector<Stream *>(streams))
+        if (!slow.count(stream)) run_to(lock, {stream, stream->queued});
 }
 
 // The first stream that another has waited for since the last call. It finds XLA's compute stream.
