@@ -88,8 +88,12 @@ def test_an_error_in_a_jax_computation_reaches_the_result():
 
 
 def test_a_leaf_that_cannot_be_fetched_is_named_at_once():
+    class Masked:
+        def __array__(self, dtype=None, copy=None):
+            return np.ma.array([1], mask=True)
+
     with pytest.raises(bridge.UnsupportedArrayError, match=r"tree\['a'\]\[1\].*masked"):
-        bridge.fetch({"a": [1, np.ma.array([1], mask=True)]})
+        bridge.fetch({"a": [1, Masked()]})
 
 
 @QUEUEING

@@ -91,7 +91,11 @@ def test_an_error_arrives_at_its_own_batch():
         yield from numbered(3)
         raise KeyError("no such file")
 
-    unreadable = [*numbered(3), {"x": [np.ma.array([1], mask=True)]}, *numbered(3)]
+    class Masked:
+        def __array__(self, dtype=None, copy=None):
+            return np.ma.array([1], mask=True)
+
+    unreadable = [*numbered(3), {"x": [Masked()]}, *numbered(3)]
     cases = [(failing(), KeyError, "no such file"), (unreadable, bridge.BridgeError, r"at batch\['x'\]\[0\].*mask")]
     for source, kind, message in cases:
         seen = []

@@ -47,8 +47,12 @@ def subclass_of(x):
 def test_a_mask_is_refused_unless_it_hides_nothing(make_input):
     for target in BACKENDS:
         assert read(bridge.convert(make_input([False, False]), target, copy=True)).ravel().tolist() == [1, -999]
+        x = make_input([False, True])
+        if target == "numpy" and isinstance(x, np.ndarray):
+            assert bridge.convert(x, target, copy=True).mask.tolist() == [False, True]
+            continue
         with pytest.raises(bridge.UnsupportedArrayError, match="mask would be lost"):
-            bridge.convert(make_input([False, True]), target, copy=True)
+            bridge.convert(x, target, copy=True)
 
 
 @LIBRARIES
@@ -155,6 +159,10 @@ def test_an_arrow_column_of_embeddings_is_a_matrix():
 @pytest.mark.filterwarnings("error:The unit of the quantity is stripped")
 def test_a_unit_is_dropped_under_the_lossy_policy(make_input):
     for target in BACKENDS:
+        if target == "numpy" and isinstance(make_input(), np.ndarray):
+            with bridge.policy(lossy="raise"):
+                assert bridge.convert(make_input(), target, dtype="float32", copy=True).unit == make_input().unit
+            continue
         with pytest.warns(bridge.LossyConversionWarning, match="unit of this"):
             assert read(bridge.convert(make_input(), target, dtype="float32", copy=True, sync="allow")).tolist() == [45]
         with bridge.policy(lossy="raise"), pytest.raises(bridge.LossyConversionError, match="unit of this"):

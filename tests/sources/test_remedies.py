@@ -167,6 +167,12 @@ def dense(result):
     return read(tf.sparse.to_dense(tf.sparse.reorder(result)) if "Sparse" in type(result).__name__ else result)
 
 
+def is_not_dense(x):
+    """Such an array is copied whole within its framework, which test_within_a_framework.py checks."""
+    is_wrapper = type(x).__name__ in ("MaskedArray", "MaskedTensor", "RaggedTensor", "PRNGKeyArray")
+    return is_wrapper or getattr(x, "is_nested", False)
+
+
 def follow(attempt, target, expected, seen=()):
     """Returns how many refusals were met. One remedy may lead to another refusal, but never back."""
     try:
@@ -177,7 +183,7 @@ def follow(attempt, target, expected, seen=()):
         ):
             warnings.simplefilter("always")
             result = (bridge.convert_tree if attempt.in_tree else bridge.convert)(attempt.x, target, **attempt.options)
-            if result is attempt.x:
+            if result is attempt.x or (type(result) is type(attempt.x) and is_not_dense(result)):
                 return 0
             values = dense(result["a"] if type(result) is dict else result)
     except bridge.BridgeError as error:
