@@ -180,6 +180,26 @@ def test_a_list_keeps_it_within_the_framework(name):
     assert np.asarray(x.grad).tolist() == [2, 2]
 
 
+def test_the_conformance_suite_notices_a_gradient_that_is_lost(monkeypatch):
+    class Forgetful(SlateAutodiff):
+        def vjp(self, function, primals):
+            leaf = slate_leaf(primals[0].cells)
+            (y,), extras = function([leaf])
+
+            def pullback(cotangents):
+                if y.pull:
+                    y.pull(cotangents[0].cells)
+                return [Slate(np.zeros_like(leaf.cells) if leaf.grad is None else leaf.grad)]
+
+            return [y], pullback, extras
+
+    monkeypatch.setattr(FullSlates, "autodiff", lambda self: Forgetful())
+    with pytest.raises(AssertionError, match="vjp does not follow"):  # a Slate's indexing drops its gradient
+        bridge.testing.check_backend("slate")
+    Forgetful.isolate = lambda self, x: Slate(x.cells.copy(), x.pull)
+    bridge.testing.check_backend("slate")
+
+
 def test_a_list_that_cannot_keep_it_is_refused():
     x = slate_leaf([1.0], BareSlate)
     with pytest.raises(bridge.GradientError, match="Stack the arrays"):

@@ -78,3 +78,32 @@ def test_a_result_is_a_constant_to_make_fx(how, mode):
     table = np.arange(3, dtype=np.float32)
     graph = make_fx(lambda x: x + TABLES[how](table), tracing_mode=mode)(torch.zeros(3))
     assert graph(torch.ones(3)).tolist() == [1, 2, 3]
+
+
+def write_into_new(x):
+    out = torch.zeros_like(x)
+    bridge.copy_into(out, x)
+    return out
+
+
+WITHIN_TORCH = {
+    "a list": lambda x: bridge.to_torch([x, x])[0],
+    "a cast": lambda x: bridge.to_torch(x, dtype="float64"),
+    "a tree": lambda x: bridge.convert_tree([x], "torch", copy=True)[0],
+    "copy_into": write_into_new,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["make_fx", "before dispatch", "jit"])
+@pytest.mark.parametrize("how", WITHIN_TORCH)
+def test_a_trace_follows_a_conversion_within_torch(how, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    function, sample = WITHIN_TORCH[how], torch.ones(2)
+    function(sample)
+    if tracer == "jit":
+        graph = torch.jit.trace(function, sample)
+    else:
+        graph = make_fx(function, pre_dispatch=tracer == "before dispatch")(sample)
+    assert graph(torch.tensor([7.0, 8.0])).tolist() == [7, 8]

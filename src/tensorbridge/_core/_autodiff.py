@@ -94,7 +94,8 @@ class Autodiff(Protocol):
     """One framework's transforms, which `Backend.autodiff` returns. Subclass it for the defaults.
 
     With `vjp`, `zeros_like` and `stack`, its functions can be differentiated by other frameworks. With `is_wrapped`,
-    `attach` and `stop_gradient`, it can differentiate theirs. Its arrays need `shape`, `dtype` and `x[n, ...]`.
+    `attach` and `stop_gradient`, it can differentiate theirs. Its arrays need `shape`, `dtype`, and an
+    `x[n, ...]` that `vjp` follows.
 
     Attributes:
         nests: Whether `vjp` can follow another `vjp` and its pullback. Higher derivatives need that.

@@ -66,7 +66,8 @@ class Plan:
 
 
 def size_of(recipe: Recipe, info: ArrayInfo) -> int:
-    return math.prod(info.shape) * (info.dtype if recipe.dtype is None else recipe.dtype).itemsize
+    count = math.prod([n if isinstance(n, int) else 0 for n in info.shape])  # a ragged or traced axis has no length
+    return count * (info.dtype if recipe.dtype is None else recipe.dtype).itemsize
 
 
 def _causes(obstacles: Sequence[Obstacle], info: ArrayInfo) -> tuple[str, ...]:

@@ -59,13 +59,18 @@ def _reader(
     if not issubclass(kind, SEQUENCES):
         return lambda x: FastRead("built", _nested.single(x, rounds))
 
-    tape = None if target is None else target._tape_hooks()
+    @functools.cache
+    def test_of_following(item_kind: type) -> Callable[[Any], bool]:
+        """Whether the target has to stack one of its own arrays itself."""
+        assert target is not None
+        is_differentiated, is_ordinary = target._tape_hooks().is_differentiated, target._traits(item_kind).is_ordinary
+        return (lambda x: is_differentiated(x) or not is_ordinary(x)) if callable(is_ordinary) else is_differentiated
 
     def peek(item: Any) -> Any:
         reader = reader_of(item)
         if reader is None:
             return item
-        is_followed = tape is not None and reader.owned and reader.backend is target and tape.is_differentiated(item)
+        is_followed = reader.owned and reader.backend is target and test_of_following(item.__class__)(item)
         if is_followed or (values := reader.peek(item)) is None:
             raise _UnfinishedError
         return values

@@ -181,6 +181,17 @@ def _other_dtypes_are_refused(backend: Backend) -> None:
         raise AssertionError(f"{name} is accepted, though capabilities() does not list it")
 
 
+def _an_isolated_argument_keeps_its_gradient(backend: Backend) -> None:
+    autodiff, x = backend.autodiff(), convert(_ramp(backend), backend.name)
+    if autodiff is None or to_numpy(x).dtype.kind != "f":
+        return
+    try:
+        _, pullback, _ = autodiff.vjp(lambda primals: ([autodiff.isolate(primals[0])], []), [x])
+    except NotImplementedError:  # it only differentiates other frameworks' functions
+        return
+    _require(_same_bits(pullback([x])[0], _ramp(backend)), "vjp does not follow isolate(), or stack() and x[0, ...]")
+
+
 _CHECKS: tuple[Callable[[Backend], None], ...] = (
     _every_bit_arrives,
     _every_layout_arrives,
@@ -193,6 +204,7 @@ _CHECKS: tuple[Callable[[Backend], None], ...] = (
     _promises_are_kept,
     _own_arrays_pass_through,
     _other_dtypes_are_refused,
+    _an_isolated_argument_keeps_its_gradient,
 )
 
 

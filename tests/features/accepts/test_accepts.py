@@ -134,6 +134,21 @@ def test_other_libraries():
     assert type(total(xp.ones(2))) is type(xp.ones(2))
 
 
+@needs("torch")
+def test_an_assignment_to_a_lent_container_is_not_lost_in_silence():
+    @bridge.accepts("numpy", inplace="totals")
+    def add(totals, assigns):
+        totals["a"] += 1
+        if assigns:
+            totals["a"] = totals["a"] + 1
+
+    totals = {"a": torch.zeros(1), "name": "sum"}
+    add(totals, False)
+    assert totals["a"].tolist() == [1]
+    with pytest.raises(bridge.UnsupportedArrayError, match=r"totals\['a'\]\[...\] = value"):
+        add(totals, True)
+
+
 def test_a_native_call_takes_the_short_way(monkeypatch):
     from tensorbridge._features.accepts import _accepts
 

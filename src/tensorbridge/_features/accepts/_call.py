@@ -30,6 +30,7 @@ class Call:
         contract = arguments.contract
         self.contract, self._arguments = contract, arguments
         self._lent: dict[int, tuple[Any, Any]] = {}
+        self._lent_trees: list[tuple[int | str, Any, dict[str, Any]]] = []  # each with its leaves before the call
         self.inputs: list[Input] = []
         is_wrapped = bool(arguments.literals)
         for n, (value, (key, position)) in enumerate(zip(arguments.found, arguments.places, strict=True)):
@@ -164,9 +165,28 @@ class Call:
     def invoke(self, arrays: Sequence[Any], function: Callable[..., Any] | None = None) -> Any:
         """Call the function with `arrays` in the places of the inputs."""
         args, kwargs = self._arguments.replace(arrays)
+        if self.contract.inplace:
+            given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+            lent = {
+                each.argument for each in self.inputs if self.contract.name_of(each.argument) in self.contract.inplace
+            }
+            self._lent_trees = [(key, tree, FlatTree(tree).leaves_by_path()) for key, tree in given if key in lent]
         return (function or self.contract.function)(*args, **kwargs)
 
+    def _refuse_assignments(self) -> None:
+        """The function got a copy of each container, so the caller would never see what was assigned to one."""
+        for key, tree, before in self._lent_trees:
+            after = FlatTree(tree).leaves_by_path()
+            for path in {**before, **after}:
+                if path not in before or path not in after or before[path] is not after[path]:
+                    name = self.contract.name_of(key) + path
+                    raise UnsupportedArrayError(
+                        f"{self.contract.name} assigned to {name}, but inplace= lends only the arrays, and not their "
+                        f"container. Write into the array, as in {name}[...] = value, or return the new one."
+                    )
+
     def convert_result(self, result: Any) -> Any:
+        self._refuse_assignments()
         given = (*self._arguments.args, *self._arguments.kwargs.values())
         return _results.convert(self.contract, self._caller(), result, self._lent, given)
 

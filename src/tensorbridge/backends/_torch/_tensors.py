@@ -29,6 +29,8 @@ _KNOWN = frozenset(DTYPES.values())
 _BITS = {1: torch.int8, 2: torch.int16}
 
 count_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
+_count_function_modes = getattr(torch._C, "_len_torch_function_stack", lambda: 1)  # quick, and an early mode adds one
+_count_early_modes = getattr(getattr(torch, "_ops", None), "_len_torch_dispatch_stack_pre_dispatch", lambda: 0)
 _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _skip_subclass = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 # A torch that lacks one of these has no such tensors to tell apart.
@@ -57,7 +59,7 @@ def numpy_dtype(dtype: Any) -> DType:
 
 def is_recording() -> bool:
     """Whether operations are being traced, so that a copy made behind torch's back would become a constant."""
-    return bool(count_modes()) or _is_jit_tracing()
+    return bool(count_modes() or (_count_function_modes() and _count_early_modes())) or _is_jit_tracing()
 
 
 def tensors_in(value: Any) -> list[Any]:
