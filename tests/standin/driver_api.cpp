@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -24,6 +25,11 @@ Status pop_context(CUcontext *out) {
     give(out, context_of(current_device()));
     if (!contexts.empty()) contexts.pop_back();
     return OK;
+}
+
+Status lack_context(const char *name) {
+    if (getenv("STANDIN_TRACE")) fprintf(stderr, "no context: %s\n", name);
+    return NO_CONTEXT;
 }
 
 Status describe_pointer(void *out, CUpointer_attribute which, CUdeviceptr address) {
@@ -49,7 +55,7 @@ Status launch(Graph *graph, Stream *stream) {
 // The arguments after the parameters are an expression that gives the status.
 #define ENTRY(name, parameters, ...) \
     CUresult name parameters { return (CUresult)guarded(#name, [&](Lock &lock) -> int { return __VA_ARGS__; }); }
-#define IN_CONTEXT(name, parameters, ...) ENTRY(name, parameters, contexts.empty() ? NO_CONTEXT : (__VA_ARGS__))
+#define IN_CONTEXT(name, parameters, ...) ENTRY(name, parameters, contexts.empty() ? lack_context(#name) : (__VA_ARGS__))
 
 extern "C" {
 
@@ -123,8 +129,10 @@ IN_CONTEXT(cuStreamQuery, (CUstream stream), query(stream_at(stream)))
 IN_CONTEXT(cuStreamSynchronize, (CUstream stream), synchronize(lock, stream_at(stream)))
 IN_CONTEXT(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
            wait_for_event(stream_at(stream), (Event *)event))
-IN_CONTEXT(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data),
-           call_back(stream_at(stream), [=] { function(data); }))
+// XLA calls this one with no context, as CUDA allows for a stream that has its own.
+ENTRY(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data),
+      contexts.empty() && stream <= CU_STREAM_PER_THREAD ? NO_CONTEXT
+                                                         : call_back(stream_at(stream), [=] { function(data); }))
 
 // Events.
 IN_CONTEXT(cuEventCreate, (CUevent *out, unsigned), give(out, new Event{current_device()}))
