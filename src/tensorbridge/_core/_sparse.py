@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ._errors import UnsupportedArrayError, unholdable
 
-# The last three are COO, whose coordinates are an array for each axis, or a matrix with a row for each axis,
-# or a matrix with a row for each entry.
+# The last three are COO, with an array for each axis, or a matrix with a row for each axis, or for each entry.
 Format = Literal["csr", "csc", "axes", "rows", "entries"]
 COMPRESSED = ("csr", "csc")
 
@@ -19,43 +17,41 @@ class Parts(NamedTuple):
 
     format: Format
     shape: tuple[int, ...]
-    values: Any  # with further axes if the last axes of the array are dense
+    values: Any  # the batch axes, one for the entries, those of a block, and the array's dense axes
     indices: tuple[Any, ...]  # for CSR and CSC: the pointers, then the indices
-    canonical: bool = False  # sorted, with no duplicate and no padding
-    rebuilt: str | None = None  # why these are not the array's own parts
+    canonical: bool = False  # said to be sorted, with no duplicate and no padding
+    rebuilt: str | None = None  # why these are in new memory, and not the array's own parts
+    batch: int = 0  # the number of leading axes that every part has too
+    block: tuple[int, ...] = ()  # for BSR and BSC: the shape of an entry
+    unique: bool = False  # a duplicate is damage, and does not mean a sum
+    fill: Any = 0  # the value where nothing is stored
 
 
-class SparseAdapter(abc.ABC):
-    """One library's sparse types: how to take an array apart, and put one together."""
+class SparseAdapter(Protocol):
+    """One library's sparse types. Only `densify` and `sum_duplicates` may follow an index, and get checked arrays."""
 
     name: str
     coo: Format
-    compresses = True  # it has CSR and CSC
-    pads = False  # an index past the end marks an unused entry
-    needs_canonical_coo = False
+    compresses: bool = True  # it has CSR and CSC
+    padding: Literal["none", "tail", "marked"] = "none"  # unused entries: after the last pointer, or also out of range
+    guards_indices: bool = False  # its own operations stay inside their memory, whatever the indices
+    needs_canonical_coo: bool = False
     dtypes: frozenset[str] | None = None  # None: those of its dense arrays
+
+    def split(self, x: Any) -> Parts: ...
+    def densify(self, x: Any) -> Any: ...
+    def sum_duplicates(self, x: Any) -> Any: ...
+    def stack(self, arrays: Sequence[Any], axis: int) -> Any: ...
+
+    def assemble(self, parts: Parts, like: Any) -> Any:
+        """Without copying. `like` is the source if that is this framework's, and otherwise None."""
+
+    def values_of(self, x: Any) -> Any:
+        """Any array with the dtype and the device of `x`, found without work."""
 
     def holds(self, x: Any) -> bool:
         """Whether an array that its backend owns is sparse."""
         return False
-
-    @abc.abstractmethod
-    def split(self, x: Any) -> Parts: ...
-
-    @abc.abstractmethod
-    def assemble(self, parts: Parts, like: Any) -> Any:
-        """Without copying. `like` is the source if that is this framework's, and otherwise None."""
-
-    @abc.abstractmethod
-    def densify(self, x: Any) -> Any:
-        """A new dense array, in which duplicates are summed."""
-
-    @abc.abstractmethod
-    def stack(self, arrays: Sequence[Any], axis: int) -> Any: ...
-
-    @abc.abstractmethod
-    def values_of(self, x: Any) -> Any:
-        """Any array with the dtype and the device of `x`, found without work."""
 
     def shape_of(self, x: Any) -> tuple[int, ...]:
         return tuple(x.shape)
@@ -64,10 +60,10 @@ class SparseAdapter(abc.ABC):
         return ("int32", "int64")
 
 
+def damaged(fault: str) -> UnsupportedArrayError:
+    return UnsupportedArrayError(f"cannot convert this sparse array: {fault}. Build it again from valid indices.")
+
+
 def sparse_refusal(kind: str) -> UnsupportedArrayError:
-    return unholdable(
-        UnsupportedArrayError(
-            f"cannot convert {kind}: it has no dense numeric memory. "
-            "Pass sparse=True to keep it sparse, or sparse=False to make it dense."
-        )
-    )
+    remedy = "Pass sparse=True to keep it sparse, or sparse=False to make it dense."
+    return unholdable(UnsupportedArrayError(f"cannot convert {kind}: it has no dense numeric memory. {remedy}"))

@@ -14,13 +14,13 @@ from .._core._errors import BridgeError, LossyConversionError
 from .._native import accelerator
 from .._plan import _casts
 from .._plan._explanation import Plan
-from .._sources import _protocols, _sparse
+from .._sources import _protocols
 from . import _cache, _events, _pending, _policy, _targets
 from ._cache import ATOMS as ATOMS
 from ._cache import Request
 from ._pending import Finished, Pending
 from ._pending import Locate as Locate
-from ._sparse import Converting, Densifying
+from ._sparse import Converting, Densifying, open_sparse
 from ._steps import Job
 from ._steps import prepare as prepare
 
@@ -42,8 +42,8 @@ class _Kept(NamedTuple):
 
 def _open(x: Any, request: Request, found: Any = ...) -> Job | _Kept | Converting | Densifying:
     try:
-        if request.options.sparse is not None and (adapter := _sparse.adapter_of(x)) is not None:
-            return (Converting if request.options.sparse else Densifying)(x, adapter, request, start)
+        if request.options.sparse is not None and (opened := open_sparse(x, request, start)) is not None:
+            return opened
         return prepare(x, request, found)
     except BridgeError as error:
         if _pending.keeps(error, request.options):

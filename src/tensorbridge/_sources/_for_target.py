@@ -15,7 +15,7 @@ from .._core._options import Options
 from .._core._protocol import Backend
 from .._core._view import Reader, View
 from .._plan import _obstacles, _rules
-from . import _literals, _native_dtypes, _sparse, _tables
+from . import _literals, _native_dtypes, _sparse, _sparse_inside, _tables
 from ._readers import guarded, item_reader
 
 
@@ -77,7 +77,14 @@ def _for_unowned(reader: Reader, kind: type, target: Backend, device: Device | N
         reader = reader._replace(is_array=True)
     if _tables.is_table(kind):
         reader = guarded(_tables.reader_for(kind, reader, _tables.Wanted.of(target.capabilities(), options)), kind)
+    if options.sparse is not None and _sparse_inside.may_hold(kind):
+        reader = _sparing_sparse_contents(reader, options.sparse)
     return _refusing_late(reader) if keeps else reader
+
+
+def _sparing_sparse_contents(reader: Reader, stays_sparse: bool) -> Reader:
+    """A fast reader would make them dense, before the executor could see them."""
+    return reader._replace(fast=lambda x: None if _sparse_inside.holds(x, stays_sparse) else reader.read_fast(x))
 
 
 def _holds_text(target: Backend) -> bool:

@@ -11,7 +11,7 @@ from .._core._protocol import Backend
 from .._core._text import type_name
 from .._core._view import Reader, View, host_states
 from ..backends import _registry
-from . import _cuda, _literals, _other_devices, _protocols, _tables, _wrappers
+from . import _cuda, _literals, _other_devices, _protocols, _sparse, _tables, _wrappers
 
 _MAX_TYPES = 1024
 _by_type: dict[type, Reader] = {}
@@ -33,6 +33,7 @@ def _choose(x: Any) -> Reader:
         reader = _tables.reader_for(kind, reader)
     if reader.backend.name != "numpy" or not reader.is_array:
         return reader
+    reader = _sparse.refusing(reader, kind)
     if not reader.owned and (unwrap := _wrappers.unwrapper(kind)):
         reader = _wrappers.look_inside(reader, unwrap, open_view)
     return guarded(reader, kind)
@@ -88,7 +89,8 @@ def _open_on_device(x: Any) -> View:
 def item_reader(x: object) -> Reader | None:
     """The reader of an item in a list; None for what is not an array."""
     reader = reader_of(x)
-    return reader if reader.is_array or _tracer_of(type(x)) or _protocols.has_protocol(x) else None
+    is_array = reader.is_array or _tracer_of(type(x)) or _protocols.has_protocol(x) or _sparse.matrix_backend(type(x))
+    return reader if is_array else None
 
 
 def open_view(x: Any) -> View:

@@ -3,24 +3,84 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._core import _dtypes
+from .._core._dtypes import DType, NDArray
 from .._core._errors import BackendUnavailableError
 from .._core._imports import load
-from .._core._sparse import COMPRESSED, Format, Parts, SparseAdapter
+from .._core._sparse import COMPRESSED, Format, Parts, SparseAdapter, damaged
+
+
+def _from_objects(indices: Iterable[Any], values: Iterable[Any], dtype: DType) -> tuple[NDArray, NDArray]:
+    try:
+        return np.fromiter(map(operator.index, indices), np.int64), np.fromiter(values, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise damaged(f"an index or a value is not a number of its dtype ({error})") from error
+
+
+def from_keys(entries: Mapping[Any, Any], shape: tuple[int, ...], dtype: DType) -> Parts:
+    """The parts of a DOK array."""
+    keys = [key if isinstance(key, tuple) else (key,) for key in entries.keys()]  # noqa: SIM118 (SciPy's yields rows)
+    if set(map(len, keys)) - {len(shape)}:
+        raise damaged("a key does not have an index for each axis")
+    indices, values = _from_objects(itertools.chain.from_iterable(keys), entries.values(), dtype)
+    return Parts("entries", shape, values, (indices.reshape(len(keys), len(shape)),), rebuilt="DOK becomes COO")
+
+
+def _from_lists(x: Any) -> Parts:
+    """The parts of a LIL matrix."""
+    counts = [len(row) if isinstance(row, Collection) else -1 for row in x.rows]
+    if -1 in counts or counts != [len(row) if isinstance(row, Collection) else -1 for row in x.data]:
+        raise damaged("it does not have a position for each value")
+    columns, values = _from_objects(*map(itertools.chain.from_iterable, (x.rows, x.data)), x.dtype)  # type: ignore[call-arg]
+    rows = np.arange(len(counts)).repeat(counts)
+    return Parts("axes", x.shape, values, (rows, columns), rebuilt="LIL becomes COO", unique=True)
 
 
 class _Matrices(SparseAdapter):
+    """`tocoo` is never used: it follows indices that have not been checked."""
+
     coo: Format = "axes"
+    padding = "tail"
     _dense: str
 
     def split(self, x: Any) -> Parts:
-        if x.format in COMPRESSED and len(x.shape) == 2:
-            return Parts(x.format, x.shape, x.data, (x.indptr, x.indices))
-        rebuilt, x = None if x.format == "coo" else f"{x.format.upper()} becomes COO", x.tocoo(copy=x.format != "coo")
-        return Parts("axes", x.shape, x.data, tuple(getattr(x, "coords", None) or (x.row, x.col)), False, rebuilt)
+        format, shape = x.format, x.shape
+        if format in COMPRESSED and len(shape) == 2:
+            return Parts(format, shape, x.data, (x.indptr, x.indices))
+        if format == "coo":
+            return Parts("axes", shape, x.data, tuple(getattr(x, "coords", None) or (x.row, x.col)))
+        if format == "bsr":
+            return Parts("csr", shape, x.data, (x.indptr, x.indices), block=x.data.shape[1:] or (0, 0))
+        if format == "csr":  # a vector, which is one row
+            if x.indptr.shape != (2,) or not 0 == x.indptr[0] <= x.indptr[1] <= len(x.data):
+                raise damaged("its pointers do not rise from 0 to the number of values")
+            return Parts("axes", shape, x.data[: int(x.indptr[1])], (x.indices[: int(x.indptr[1])],))
+        if format == "dia":
+            return self._from_diagonals(x)
+        return _from_lists(x) if format == "lil" else from_keys(x, shape, x.dtype)
+
+    def _from_diagonals(self, x: Any) -> Parts:
+        """Any offset is valid. What lies outside the matrix is padding, and so is a zero."""
+        if x.data.ndim != 2 or x.offsets.shape != x.data.shape[:1] or x.offsets.dtype.kind not in "iu":
+            raise damaged("it does not have an offset for each diagonal")
+        diagonals, columns = load(self._dense).nonzero(x.data[:, : x.shape[1]])
+        rows = columns - x.offsets.astype("int64")[diagonals]
+        inside = (rows >= 0) & (rows < x.shape[0])
+        values = x.data[diagonals[inside], columns[inside]]
+        return Parts("axes", x.shape, values, (rows[inside], columns[inside]), rebuilt="DIA becomes COO")
+
+    def sum_duplicates(self, x: Any) -> Any:
+        x = x.copy()
+        x.has_canonical_format = False
+        x.sum_duplicates()
+        return x
 
     def densify(self, x: Any) -> Any:
         return x.toarray()
@@ -32,7 +92,7 @@ class _Matrices(SparseAdapter):
         return x.data if x.format not in ("lil", "dok") else load(self._dense).empty(0, x.dtype)
 
 
-class _SciPy(_Matrices):
+class HostMatrices(_Matrices):
     name, _dense = "scipy", "numpy"
     dtypes = frozenset({*_dtypes.STANDARD, "float128", "complex256"}) - {"float16"}
 
@@ -88,4 +148,4 @@ class _CuPy(_Matrices):
         return ("int32",)
 
 
-SCIPY, CUPY = _SciPy(), _CuPy()
+SCIPY, CUPY = HostMatrices(), _CuPy()

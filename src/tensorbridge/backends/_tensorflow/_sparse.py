@@ -11,9 +11,14 @@ from ..._core._errors import UnsupportedArrayError
 from ..._core._sparse import Format, Parts, SparseAdapter
 
 
+def _summable(values: Any) -> Any:
+    return tf.cast(values, tf.int32) if values.dtype == tf.bool else values
+
+
 class _TensorFlow(SparseAdapter):
     name, compresses, needs_canonical_coo = "tensorflow", False, True
     coo: Format = "entries"
+    guards_indices = True
 
     def holds(self, x: Any) -> bool:
         return isinstance(x, tf.SparseTensor | tf.IndexedSlices)
@@ -22,16 +27,24 @@ class _TensorFlow(SparseAdapter):
         return Parts("axes" if isinstance(x, tf.IndexedSlices) else "entries", self.shape_of(x), x.values, (x.indices,))
 
     def assemble(self, parts: Parts, like: Any) -> Any:
-        if isinstance(like, tf.IndexedSlices):
+        if parts.format == "axes":
             return tf.IndexedSlices(parts.values, *parts.indices, like.dense_shape)
         return tf.SparseTensor(*parts.indices, parts.values, parts.shape if like is None else like.dense_shape)
 
     def densify(self, x: Any) -> Any:
         if isinstance(x, tf.IndexedSlices):
             return tf.convert_to_tensor(x)
-        if x.dtype in (tf.string, tf.bool):
+        if x.dtype == tf.string:
             return tf.sparse.to_dense(tf.sparse.reorder(x))
-        return tf.scatter_nd(x.indices, x.values, x.dense_shape)  # to_dense refuses duplicates
+        # to_dense refuses duplicates.
+        return tf.cast(tf.scatter_nd(x.indices, _summable(x.values), x.dense_shape), x.dtype)
+
+    def sum_duplicates(self, x: Any) -> Any:
+        indices, places = tf.raw_ops.UniqueV2(x=x.indices, axis=[0])
+        values = tf.cast(tf.math.unsorted_segment_sum(_summable(x.values), places, tf.shape(indices)[0]), x.dtype)
+        if isinstance(x, tf.IndexedSlices):
+            return tf.IndexedSlices(values, indices, x.dense_shape)
+        return tf.sparse.reorder(tf.SparseTensor(indices, values, x.dense_shape))
 
     def stack(self, arrays: Sequence[Any], axis: int) -> Any:
         return tf.stack(list(arrays), axis)

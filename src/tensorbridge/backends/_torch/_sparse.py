@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ..._core._sparse import COMPRESSED, Format, Parts, SparseAdapter
-from ._tensors import is_differentiated
+
+_BY_ROWS, _IN_BLOCKS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_bsr, torch.sparse_bsc)
+_LAYOUTS = {"csr": _BY_ROWS, "csc": (torch.sparse_csc, torch.sparse_bsc)}  # of single values, and of blocks
 
 
 class _Torch(SparseAdapter):
@@ -19,24 +21,24 @@ class _Torch(SparseAdapter):
         return x.layout is not torch.strided and not (x.is_mkldnn or x.is_nested)
 
     def split(self, x: Any) -> Parts:
-        shape, rebuilt = tuple(x.shape), None
-        if x.layout is torch.sparse_csr and len(shape) == 2:
-            return Parts("csr", shape, x.values(), (x.crow_indices(), x.col_indices()), True)
-        if x.layout is torch.sparse_csc and len(shape) == 2:
-            return Parts("csc", shape, x.values(), (x.ccol_indices(), x.row_indices()), True)
-        if not x.is_sparse:
-            x, rebuilt = x.to_sparse_coo(), "blocks and batches become COO"
-        if is_differentiated(x) and not x.is_coalesced():  # only coalesced values carry the gradient
-            x, rebuilt = x.coalesce(), "its duplicates are summed"
-        values = x.values() if x.is_coalesced() else x._values()
-        return Parts("rows", shape, values, (x._indices(),), x.is_coalesced(), rebuilt)
+        shape, values = tuple(x.shape), self.values_of(x)
+        if x.is_sparse:
+            return Parts("rows", shape, values, (x._indices(),), x.is_coalesced())
+        by_rows = x.layout in _BY_ROWS
+        indices = (x.crow_indices(), x.col_indices()) if by_rows else (x.ccol_indices(), x.row_indices())
+        batch = indices[0].ndim - 1
+        block = (tuple(values.shape[batch + 1 : batch + 3]) or (0, 0)) if x.layout in _IN_BLOCKS else ()
+        return Parts("csr" if by_rows else "csc", shape, values, indices, True, batch=batch, block=block)
 
     def assemble(self, parts: Parts, like: Any) -> Any:
         how = {"size": parts.shape, "device": parts.values.device, "check_invariants": False}
         if parts.format in COMPRESSED:
-            make = torch.sparse_csr_tensor if parts.format == "csr" else torch.sparse_csc_tensor
-            return make(*parts.indices, parts.values, **how)
+            layout = _LAYOUTS[parts.format][bool(parts.block)]
+            return torch.sparse_compressed_tensor(*parts.indices, parts.values, layout=layout, **how)
         return torch.sparse_coo_tensor(*parts.indices, parts.values, is_coalesced=parts.canonical, **how)
+
+    def sum_duplicates(self, x: Any) -> Any:
+        return x.coalesce()
 
     def densify(self, x: Any) -> Any:
         return x.to_dense()
@@ -45,7 +47,10 @@ class _Torch(SparseAdapter):
         return torch.stack(list(arrays), axis)
 
     def values_of(self, x: Any) -> Any:
-        return x._values() if x.is_sparse else x.values()
+        if not x.is_sparse or x.is_coalesced():
+            return x.values()
+        # These are cut off from the gradient. They are marked, so that their memory is protected all the same.
+        return x._values().detach().requires_grad_() if x.requires_grad else x._values()
 
     def index_dtypes(self, format: Format) -> tuple[str, ...]:
         return ("int32", "int64") if format in COMPRESSED else ("int64",)
