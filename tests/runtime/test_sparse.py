@@ -110,10 +110,122 @@ def test_duplicate_and_unsorted_indices(source, format, target):
         assert np.array_equal(read(values_of(x)), before)
 
 
+@EVERY_SOURCE
+@EVERY_TARGET
+def test_duplicates_are_summed_before_a_cast(source, format, target):
+    x = build(source, format, [0, 0], [0, 0], np.float32([0.6, 0.6]), (1, 1))
+    assert dense(bridge.convert(x, target, sparse=True, dtype="int32", sync="allow")).item() == 1
+    assert read(bridge.convert(x, target, sparse=False, dtype="int32", sync="allow")).item() == 1
+
+
+@pytest.mark.parametrize("format", ["BCOO", "BCSR", "COO", "CSR", "CSC"])
+def test_duplicates_are_summed_before_a_cast_under_jit(format):
+    zeros, values = jnp.zeros(2, "int32"), jnp.float32([0.6, 0.6])
+    indices = {"BCOO": [jnp.zeros((2, 2), "int32")], "COO": [zeros, zeros]}.get(format, [zeros, jnp.int32([0, 2, 2])])
+    x = getattr(jsp, format)((values, *indices), shape=(2, 2))
+    out = jax.jit(lambda x: bridge.to_jax(x, sparse=True, dtype="int32"))(x)
+    assert type(out) is type(x) and dense(out).tolist() == [[1, 0], [0, 0]]
+
+
+@needs("tensorflow")
+def test_summing_keeps_tensorflows_trace_and_gradient():
+    def cast(values, dtype):
+        return bridge.to_tensorflow(tf.SparseTensor([[1], [1]], values, [2]), sparse=True, dtype=dtype)
+
+    values = tf.constant([0.6, 0.6])
+    assert dense(tf.function(cast)(values, "int32")).tolist() == [0, 1]
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        total = tf.reduce_sum(cast(values, "float64").values)
+    assert read(tape.gradient(total, values)).tolist() == [1, 1]
+
+
+@needs("tensorflow")
+def test_text_is_not_summed():
+    x = tf.SparseTensor([[1], [1]], ["a", "b"], [2])
+    for target in ("numpy", "tensorflow"):
+        with pytest.raises(bridge.UnsupportedArrayError, match="not numbers"):
+            bridge.convert(x, target, sparse=False)
+    assert bridge.to_numpy(tf.SparseTensor([[1]], ["a"], [2]), sparse=False).tolist() == [b"", b"a"]
+
+
 @needs("torch")
-def test_duplicates_are_summed_before_a_cast():
-    x = build("numpy", "coo", [0, 0], [0, 0], [0.75, 0.75], (1, 1))
-    assert [dense(bridge.convert(x, to, sparse=True, dtype="int32")).item() for to in ("numpy", "torch")] == [1, 1]
+@pytest.mark.parametrize("options", [{}, {"writable": False}])
+@pytest.mark.parametrize("format", ["coo", "csr", "csc"])
+def test_indices_that_can_change_are_copied_and_values_shared(format, options):
+    for source, target in (("numpy", "torch"), ("torch", "numpy")):
+        x = tidy(source, format)
+        out = bridge.convert(x, target, sparse=True, **options)
+        matrix = x if source == "numpy" else out
+        assert address(values_of(out)) == address(values_of(x))
+        if not (options and source == "torch"):  # that result is read-only
+            for indices in (matrix.row, matrix.col) if format == "coo" else (matrix.indptr, matrix.indices):
+                indices[:] = 1
+        assert np.array_equal(dense(out if source == "numpy" else x), TIDY)
+
+
+@needs("torch")
+def test_the_plan_says_when_indices_are_copied():
+    x = tidy("numpy", "csr")
+    plan = bridge.explain(x, "torch", sparse=True)
+    assert not plan.shares and plan.nbytes == x.indices.nbytes + x.indptr.nbytes
+    assert plan.reasons == ("for its indices, they could change in place, and then point outside the other array",)
+    assert bridge.explain(x, "torch", sparse=True, donate=True).shares
+    assert address(bridge.to_torch(x, sparse=True, donate=True).col_indices()) == address(x.indices)
+    frozen = tidy("jax", "csr")
+    assert address(bridge.to_numpy(frozen, sparse=True).indices) == address(frozen.indices)
+
+
+@needs("torch")
+def test_a_result_stays_valid_when_its_source_drops_zeros():
+    x = tidy("numpy", "csr")
+    out = bridge.to_torch(x, sparse=True)
+    x.eliminate_zeros()
+    assert out.crow_indices().tolist() == [0, 2, 2, 3] and out.col_indices().tolist() == [1, 3, 0]
+
+
+@needs("torch")
+@EVERY_TARGET
+def test_valid_but_unusual_arrays(target):
+    one_for_all = jsp.BCOO((jnp.float32([[1], [2], [3]]), jnp.int32([[[1]]])), shape=(3, 2))
+    samples = [
+        (one_for_all, [[0, 1], [0, 2], [0, 3]]),
+        (jsp.BCOO((jnp.array([True, True]), jnp.int32([[1], [1]])), shape=(2,)), [False, True]),
+        (jsp.BCOO((jnp.ones(2), jnp.uint8([[255], [0]])), shape=(300,)), np.isin(range(300), [0, 255])),
+        (torch.sparse_coo_tensor([[1]], torch.tensor([7], dtype=torch.uint16), (2,)), [0, 7]),
+        (torch.zeros(0, 3).to_sparse_csr(), np.zeros((0, 3))),
+        (torch.zeros(2, 0).to_sparse(1), np.zeros((2, 0))),
+        (torch.tensor(2.0).to_sparse(), 2),
+    ]
+    for x, expected in jax.block_until_ready(samples):
+        with bridge.policy(sync="allow"):
+            assert np.array_equal(read(bridge.convert(x, target, sparse=False)), expected)
+            if target != "numpy" or len(x.shape):
+                out = bridge.convert(x, target, sparse=True, copy=True)
+                assert np.array_equal(bridge.to_numpy(out, sparse=False), expected)
+
+
+@needs("torch")
+def test_within_a_framework_blocks_and_batches_are_kept():
+    blocks = torch.eye(4).to_sparse_bsc((2, 2))
+    out = bridge.to_torch(blocks, sparse=True, dtype="float64")
+    assert out.layout == blocks.layout and torch.equal(out.to_dense(), torch.eye(4, dtype=torch.float64))
+    batched = jax.block_until_ready(jsp.BCOO.fromdense(TIDY, n_batch=1))
+    assert bridge.to_jax(batched, sparse=True, copy=True).n_batch == 1
+
+
+@needs("torch")
+def test_values_that_autograd_needs_are_protected_before_they_are_summed():
+    x = torch.sparse_coo_tensor([[1, 0], [0, 0]], torch.ones(2, requires_grad=True), (2, 1))
+    assert not bridge.to_numpy(x, sparse=True).data.flags.writeable
+
+
+@needs("torch")
+def test_explain_refuses_what_convert_would():
+    x = torch.sparse_coo_tensor([[9]], [1.0], (2,))
+    for sparse in (True, False):
+        with pytest.raises(bridge.UnsupportedArrayError, match="valid indices"):
+            bridge.explain(x, "jax", sparse=sparse)
 
 
 @needs("torch")

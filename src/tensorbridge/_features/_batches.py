@@ -30,6 +30,8 @@ def _claim(x: Any, backend: Backend, device: Device) -> Any:
         return load(".._cuda._leases", __package__).on_lease(x, backend, device) if claimed is None else claimed
     parts = adapter.split(x)
     values, *indices = (_claim(each, backend, device) for each in (parts.values, *parts.indices))
+    if values is parts.values and all(new is old for new, old in zip(indices, parts.indices, strict=True)):
+        return x  # the parts alone do not always carry the gradient
     return adapter.assemble(parts._replace(values=values, indices=tuple(indices)), x)
 
 

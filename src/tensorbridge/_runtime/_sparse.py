@@ -12,7 +12,7 @@ import numpy as np
 from .._core import _dtypes, _memory
 from .._core._dtypes import DType
 from .._core._errors import BridgeError, CopyRequiredError, LossyConversionError, UnsupportedArrayError, unholdable
-from .._core._sparse import COMPRESSED, Format, Parts, SparseAdapter, damaged
+from .._core._sparse import COMPRESSED, Format, Parts, SparseAdapter
 from .._core._text import format_bytes
 from .._plan import _casts
 from .._plan._explanation import Plan
@@ -88,22 +88,22 @@ class _Conversion:
             _entries.check(checked, self._source.padding)
         return checked._replace(values=_to_host(self._request, self._start, _IN_VALUES, [parts.values])[0])
 
-    def _by_framework(self, operation: Callable[[Any], Any], parts: Parts, fault: str | None) -> Any:
-        """The result of the framework's own operation, which keeps the gradient; or None, if NumPy must do it."""
-        try:
-            if fault and parts.canonical:  # the framework would believe it
-                raise damaged(f"{self._source.name} takes its indices to be sorted and distinct, and they are not")
-            return operation(self._x)
-        except MemoryError:
-            raise
-        except Exception as error:  # each lacks kernels for some dtypes and shapes
-            view = self._sample.view
-            is_followed = view.state.access == "autograd" or view.backend._tape_hooks().is_differentiated(view.array)
-            if view.backend is not self._request.backend or not (view.state.traced or is_followed):
-                return None
+    def _by_framework(self, operation: Callable[[Any], Any], is_misled: bool) -> Any:
+        """The result of the framework's own operation, or None if NumPy must do the work and may."""
+        view, cause = self._sample.view, "it is marked as having no duplicates, and has some"
+        if not is_misled:
+            try:
+                return operation(self._x)
+            except Exception as error:  # each lacks kernels for some dtypes and shapes
+                if isinstance(error, MemoryError) or not view.state.device.is_host:
+                    raise
+                cause = str(error)
+        if view.backend is self._request.backend and (view.state.traced or _sparse.needs_gradient(view)):
             raise UnsupportedArrayError(
-                f"cannot convert this sparse array and keep its gradient or its trace ({error}). Convert it outside."
-            ) from error
+                f"{self._source.name} cannot convert this sparse array ({cause}), and we would lose its gradient or "
+                "its trace. Convert it before it is traced or needs a gradient."
+            )
+        return None
 
     def _aim(self) -> None:
         """Send parts that are built on the host to where the values would have gone."""
@@ -136,7 +136,8 @@ class Densifying(_Conversion):
     def run(self) -> Any:
         parts = self._source.split(self._x)
         checked, fault = self._check(parts, self._must_check, may_wait=True)
-        dense = None if parts.rebuilt else self._by_framework(self._source.densify, parts, fault)
+        is_misled = bool(checked and fault and checked.canonical and _entries.has_duplicates(checked))
+        dense = None if parts.rebuilt else self._by_framework(self._source.densify, is_misled)
         if dense is None:
             dense = _entries.densify(self._on_host(parts, checked))
             self._aim()
@@ -220,12 +221,12 @@ class Converting(_Conversion):
         for_gradient = self._sample.view.state.access == "autograd" and not parts.canonical
         may_sum = for_gradient or (self._casts() and not parts.canonical)
         checked, fault = self._check(parts, lands or (may_sum and not self._source.guards_indices), may_wait)
-        if not (for_gradient or (fault and self._casts())):
+        if not (for_gradient or (fault and self._casts() and (checked is None or _entries.has_duplicates(checked)))):
             return parts
         self._note(_entries.DISORDERED, values=True)
         if not may_wait:
             return parts
-        if (summed := self._by_framework(self._source.sum_duplicates, parts, fault)) is not None:
+        if (summed := self._by_framework(self._source.sum_duplicates, parts.canonical)) is not None:
             return self._source.split(summed)
         self._is_native = False
         return _entries.rebuild(self._on_host(parts, checked), format)
@@ -247,7 +248,7 @@ class Converting(_Conversion):
             axes = tuple(stack(axes, 0))
         return parts._replace(format=format, indices=_entries.lay_out(axes, format, stack))
 
-    def _index_dtype(self, parts: Parts, own: Any) -> DType:
+    def _index_dtype(self, parts: Parts, own: Parts) -> DType:
         largest = max((*parts.shape, parts.values.shape[0] if parts.format in COMPRESSED else 0))
         held = [name for name in self._target.index_dtypes(parts.format) if name == "int64" or largest < 2**31]
         if not held:
@@ -256,7 +257,7 @@ class Converting(_Conversion):
                 f"the indices of this sparse array reach {largest}, and {self._target.name} holds them in 32 bits. "
                 f"{remedy + ', or convert' if remedy else 'Convert'} it in slices."
             )
-        name = _dtypes.name_of(_dtypes.resolve(own))
+        name = None if own.rebuilt else _dtypes.name_of(_dtypes.resolve(own.indices[-1].dtype))
         return _dtypes.resolve(name if name in held else held[0])
 
     def _prepare(self, may_wait: bool) -> tuple[Parts, Request, Request]:
@@ -268,7 +269,7 @@ class Converting(_Conversion):
         for_indices = request.variant(
             copy=None if self._new_indices else self._copies_indices or options.copy,
             donate=self._new_indices or options.donate,
-            dtype=None if self._is_native else self._index_dtype(parts, own.indices[-1].dtype),
+            dtype=None if self._is_native else self._index_dtype(parts, own),
             by_kind=(),
             in_tree=False,
         )

@@ -35,7 +35,7 @@ def check(parts: Parts, padding: str) -> str | None:
         fault = PADDED if PADDED in faults else DISORDERED if DISORDERED in faults else None
     else:
         fault = _check_compressed(parts.indices, lengths[_minor(parts)], padding)
-    if fault and parts.unique and not _sort(parts, "axes")[2].all():
+    if fault and parts.unique and has_duplicates(parts):
         raise damaged("it has two values for one position")
     return fault
 
@@ -58,16 +58,16 @@ def _lengths(parts: Parts, rank: int) -> tuple[int, ...]:
 
 def _check_shapes(parts: Parts, may_broadcast: bool) -> tuple[int, ...]:
     """Raise unless the parts fit each other and the array's shape. It gives the `_lengths`."""
-    format, shape, batch, block, first = parts.format, parts.shape, parts.batch, parts.block, parts.indices[0]
+    format, shape, batch, block, indices = parts.format, parts.shape, parts.batch, parts.block, parts.indices
     found = [tuple(parts.values.shape)]
-    for each in parts.indices:
+    for each in indices:
         if each.dtype.kind not in "iu":
             raise damaged(f"its indices are {each.dtype}, and not integers")
         found.append(each.shape)
     if format in COMPRESSED or format == "axes":
-        rank = len(parts.indices)
+        rank = len(indices)
     else:
-        rank = first.shape[0 if format == "rows" else -1] if first.ndim else -1
+        rank = indices[0].shape[0 if format == "rows" else -1] if indices[0].ndim else -1
     fits = 0 <= batch < len(found[0]) and 0 <= rank <= len(shape) - batch
     fits = fits and None not in shape and (not shape or min(shape) >= 0)
     if fits and block:
@@ -140,11 +140,11 @@ def why_irregular(parts: Parts) -> str | None:
 
 def coordinates(parts: Parts) -> tuple[Any, ...]:
     """An array for each sparse axis of parts with no batches. COO's may be on a device: no index is followed."""
-    first = parts.indices[0]
     if parts.format in COMPRESSED:
         return _positions(parts)
     if parts.format == "axes":
         return parts.indices
+    first = parts.indices[0]
     if parts.format == "rows":
         return tuple(first[n] for n in range(first.shape[0]))
     return tuple(first[:, n] for n in range(first.shape[1]))
@@ -195,6 +195,10 @@ def _sort(parts: Parts, format: Format) -> tuple[list[NDArray], NDArray, NDArray
     for axis in axes:
         is_new[1:] |= axis[1:] != axis[:-1]
     return axes, order, is_new
+
+
+def has_duplicates(parts: Parts) -> bool:
+    return not _sort(parts, "axes")[2].all()
 
 
 def rebuild(parts: Parts, format: Format) -> Parts:

@@ -9,7 +9,7 @@ from .._core._errors import UnsupportedArrayError
 from .._core._hooks import FastRead
 from .._core._sparse import SparseAdapter, sparse_refusal
 from .._core._text import type_name
-from .._core._view import Reader
+from .._core._view import Reader, View
 from ..backends import _registry
 
 _BACKENDS = {"scipy": "numpy", "cupyx": "cupy"}
@@ -35,6 +35,10 @@ def adapter_of(x: object) -> SparseAdapter | None:
     owner = _registry.find(x)
     adapter = None if owner is None else owner._sparse_adapter()
     return adapter if adapter is not None and adapter.holds(x) else None
+
+
+def needs_gradient(part: View) -> bool:
+    return part.state.access == "autograd" or part.backend._tape_hooks().is_differentiated(part.array)
 
 
 def library_of(kind: Any) -> str | None:

@@ -141,8 +141,7 @@ class _Reading:
     def _fetch(self, arrays: list[Any]) -> list[NDArray]:
         """Joining is done by NumPy, which would lose a device or a gradient."""
         for view in (open_view(each) for each in arrays if type(each) is not np.ndarray):
-            is_followed = view.state.access == "autograd" or view.backend._tape_hooks().is_differentiated(view.array)
-            if is_followed or not view.state.device.is_host:
+            if _sparse.needs_gradient(view) or not view.state.device.is_host:
                 raise UnsupportedArrayError(
                     "cannot join sparse arrays when one needs a gradient or is on a device. "
                     "Stack them in their framework first, or convert each with convert_tree."

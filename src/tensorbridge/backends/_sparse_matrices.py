@@ -47,7 +47,6 @@ class _Matrices(SparseAdapter):
     """`tocoo` is never used: it follows indices that have not been checked."""
 
     coo: Format = "axes"
-    padding = "tail"
     _dense: str
 
     def split(self, x: Any) -> Parts:
@@ -93,7 +92,7 @@ class _Matrices(SparseAdapter):
 
 
 class HostMatrices(_Matrices):
-    name, _dense = "scipy", "numpy"
+    name, _dense, padding = "scipy", "numpy", "tail"
     dtypes = frozenset({*_dtypes.STANDARD, "float128", "complex256"}) - {"float16"}
 
     @functools.cached_property
