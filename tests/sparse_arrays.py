@@ -128,7 +128,9 @@ def _torch(format, draw):
     indices = [torch.tensor(each, dtype=width) for each in (pointers, draw.spoil(flat % minor, minor))]
     values = torch.tensor(draw.values(*batch, draw.count, *block, *dense))
     shape = (*batch, *(n * side for n, side in zip(grid, block or (1, 1), strict=True)), *dense)
-    return torch.sparse_compressed_tensor(*indices, values, shape, layout=getattr(torch, f"sparse_{format}"), **unchecked)
+    return torch.sparse_compressed_tensor(
+        *indices, values, shape, layout=getattr(torch, f"sparse_{format}"), **unchecked
+    )
 
 
 def _jax(format, draw):

@@ -32,6 +32,17 @@ def test_there_across_and_back(source, target, format):
     assert back.format == format and np.array_equal(back.toarray(), MATRIX)
 
 
+@pytest.mark.parametrize("keeps_sparse", [True, False])
+def test_damaged_indices_on_a_gpu_are_refused(keeps_sparse):
+    require("cupy")
+    x = bridge.to_cupy(sparse.csr_array(MATRIX), sparse=True)
+    x.indices = bridge.to_cupy(np.int32([1, 0, 2**30]))
+    for target in ("numpy",) if keeps_sparse else ("numpy", "cupy"):
+        assert bridge.explain(x, target, sparse=keeps_sparse).syncs
+        with pytest.raises(bridge.UnsupportedArrayError, match="valid indices"):
+            bridge.convert(x, target, sparse=keeps_sparse, sync="allow")
+
+
 @pytest.mark.parametrize("format", ["coo", "csr"])
 def test_an_upload_to_cupy_does_not_wait(format):
     require("cupy")

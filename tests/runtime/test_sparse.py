@@ -168,7 +168,7 @@ def test_indices_that_can_change_are_copied_and_values_shared(format, options):
 def test_the_plan_says_when_indices_are_copied():
     x = tidy("numpy", "csr")
     plan = bridge.explain(x, "torch", sparse=True)
-    assert not plan.shares and plan.nbytes == x.indices.nbytes + x.indptr.nbytes
+    assert not plan.shares and plan.copies == 1
     assert plan.reasons == ("for its indices, they could change in place, and then point outside the other array",)
     assert bridge.explain(x, "torch", sparse=True, donate=True).shares
     assert address(bridge.to_torch(x, sparse=True, donate=True).col_indices()) == address(x.indices)

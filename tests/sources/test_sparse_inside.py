@@ -110,11 +110,14 @@ class TestLists:
         for items in ([rows, columns], (rows, MATRIX * 2), collections.deque([MATRIX, columns])):
             assert_honoured(items, target, both)
         assert_honoured([[rows, columns]], target, both[None])
+        assert bridge.to_numpy([rows, (MATRIX * 2).tolist()], sparse=False).tolist() == both.tolist()
 
     def test_without_the_option_they_are_refused(self):
         for items in ([sp.csr_array(MATRIX)] * 2, [[sp.dok_array(MATRIX)]], [MATRIX, sp.csr_array(MATRIX)]):
             with pytest.raises(bridge.UnsupportedArrayError, match=r"sparse=True .* sparse=False"):
                 bridge.to_numpy(items)
+            with pytest.raises(bridge.UnsupportedArrayError, match="sparse=True"):
+                bridge.describe(items)
 
     def test_a_dense_list_stays_dense(self):
         assert np.array_equal(bridge.to_numpy(MATRIX.tolist(), sparse=True), MATRIX)
@@ -147,9 +150,15 @@ class TestDask:
     def test_blocks_are_joined(self, target):
         assert_honoured(self.blocks(sp.csr_matrix), target, MATRIX)
 
+    @needs("xarray")
+    def test_inside_xarray(self):
+        import xarray
+
+        assert_honoured(xarray.DataArray(self.blocks(sp.csr_array)), "numpy", MATRIX)
+
     def test_the_format_of_the_blocks_is_kept(self):
         for format in ("csr", "csc", "coo"):
-            assert bridge.to_numpy(self.blocks(getattr(sp, f"{format}_matrix")), sparse=True).format == format
+            assert bridge.to_numpy(self.blocks(getattr(sp, f"{format}_array")), sparse=True).format == format
 
     def test_without_the_option_it_is_refused(self):
         x = self.blocks(sp.csr_matrix)
@@ -159,7 +168,7 @@ class TestDask:
 
     def test_blocks_that_are_said_to_be_dense(self):
         x = self.blocks(sp.csr_matrix, meta=MATRIX[:0, :0])
-        with pytest.raises(bridge.UnsupportedArrayError, match="meta="):
+        with pytest.raises(bridge.UnsupportedArrayError, match=r"compute\(\)"):
             bridge.to_numpy(x, sparse=True)
 
     def test_a_damaged_block_is_refused(self):

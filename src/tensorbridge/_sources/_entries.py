@@ -166,7 +166,7 @@ def _positions(parts: Parts) -> tuple[NDArray, ...]:
     outer, count = parts.shape[: parts.batch], parts.values.shape[parts.batch]
     if parts.format in COMPRESSED:
         pointers, minor = (_by_batch(parts, each) for each in parts.indices)
-        runs = np.diff(pointers.astype(np.intp), append=count)
+        runs: NDArray = np.diff(pointers.astype(np.intp), append=count)
         major = np.repeat(np.tile(np.arange(runs.shape[1]), len(runs)), runs.ravel())
         axes = (major, minor.ravel())[:: 1 if parts.format == "csr" else -1]
     elif outer:

@@ -95,7 +95,7 @@ def _holds_text(target: Backend) -> bool:
 def _for_literals(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
     asked = options.dtype_asked_for(_dtypes.resolve("int64"))
     rounds = asked is not None and _dtypes.is_inexact(asked)
-    fast = _literals.fast_reader(kind, item_reader, target, rounds)
+    fast = _sparse.refusing_matrices(_literals.fast_reader(kind, item_reader, target, rounds), kind)
     if options.literals:
         fast = _literals.through_list(kind, functools.partial(_native_dtypes.read, fast, target, options))
     is_leaf = bool(options.literals) and issubclass(kind, int | float | complex)

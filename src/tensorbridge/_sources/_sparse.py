@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import functools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._core._errors import UnsupportedArrayError
-from .._core._hooks import FastRead
+from .._core._hooks import FastRead, FastReader
 from .._core._sparse import SparseAdapter, sparse_refusal
 from .._core._text import type_name
 from .._core._view import Reader, View
+from .._native import accelerator
 from ..backends import _registry
 
 _BACKENDS = {"scipy": "numpy", "cupyx": "cupy"}
+_LIBRARIES = {  # with the attributes that tell their arrays from their other types
+    "pandas": ("isna", "ndim"),
+    "dask": ("numblocks", "to_delayed"),
+    "sparse": ("nnz", "todense"),
+    "xarray": ("data", "dtype"),
+}
+_NEVER_SPARSE = frozenset({bool, int, float, complex, str, np.ndarray})
+_FLAT = (str, collections.UserString, bytes, bytearray, memoryview, array.array, range)
 
 
 def matrix_backend(kind: Any) -> str | None:
@@ -49,8 +64,8 @@ def library_of(kind: Any) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _library_of(kind: Any) -> str | None:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    marks = {"pandas": ("isna", "ndim"), "dask": ("numblocks", "to_delayed"), "sparse": ("nnz", "todense")}
-    return next((name for name in marks if name in packages and all(hasattr(kind, m) for m in marks[name])), None)
+    known = (name for name, marks in _LIBRARIES.items() if all(hasattr(kind, mark) for mark in marks))
+    return next((name for name in known if name in packages), None)
 
 
 def is_foreign_sparse(x: Any) -> bool:
@@ -70,9 +85,44 @@ def refusing(reader: Reader, kind: type) -> Reader:
         found = reader.read_fast(x)
         if found is not None and found[1].dtype == object and not found[1].ndim and adapter_of(found[1].item()):
             raise UnsupportedArrayError(
-                "the blocks of this dask array are sparse, and it says that they are dense. "
-                "Give it a sparse meta=, or call x.compute() first."
+                "the blocks of this dask array are sparse, and it says that they are dense. Call x.compute() first."
             )
         return found
 
     return reader._replace(fast=fast)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_sequence(kind: Any) -> bool:
+    """Whether this is a list, or another sequence whose items may be arrays."""
+    return issubclass(kind, Sequence) and not issubclass(kind, _FLAT)
+
+
+def unusual_items(x: Sequence[Any]) -> Iterator[Any]:
+    """The items of a nested sequence, but for rows that hold only numbers, text and NumPy arrays."""
+    unseen, seen = [x], {id(x): x}  # a list may hold itself
+    while unseen:
+        row = unseen.pop()
+        if _NEVER_SPARSE.issuperset(map(type, row)):
+            continue
+        for item in row:
+            if not is_sequence(type(item)):  # type: ignore[arg-type]
+                yield item
+            elif id(item) not in seen:
+                seen[id(item)] = item
+                unseen.append(item)
+
+
+def refusing_matrices(read: FastReader, kind: Any) -> FastReader:
+    """A reader of lists, made to refuse a sparse matrix among the items. It would go through that as a sequence."""
+
+    def guarded(x: Any) -> FastRead | None:
+        for item in unusual_items(x) if "scipy.sparse" in sys.modules or "cupyx" in sys.modules else ():
+            if _matrix_backend(type(item)):  # type: ignore[arg-type]
+                raise sparse_refusal(f"a {type_name(x)} that holds a sparse {type_name(item)}")
+        return read(x)
+
+    if not is_sequence(kind):
+        return read
+    # A list of plain numbers needs no search.
+    return functools.partial(accelerator.read_numbers, guarded) if accelerator and np.int_ is np.int64 else guarded

@@ -5,14 +5,12 @@ Each is read into parts on the host, and its entries are checked before they are
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._core import _copy
 from .._core._dtypes import DType, NDArray
 from .._core._errors import LossyConversionError, UnsupportedArrayError
 from .._core._imports import load
@@ -21,11 +19,10 @@ from .._core._sparse import COMPRESSED, Parts, SparseAdapter, damaged
 from .._core._text import type_name
 from .._core._view import reraise
 from ..backends._sparse_matrices import HostMatrices, from_keys
-from . import _entries, _literals, _sparse
-from ._readers import open_view
+from . import _entries, _exactness, _sparse
+from ._readers import open_view, reader_of
 
 ToHost = Callable[[Sequence[Any]], list[NDArray]]  # under the caller's sync policy
-_NEVER_SPARSE = frozenset({bool, int, float, complex, str, np.ndarray})
 
 
 class _AlreadySplit(HostMatrices):
@@ -44,13 +41,9 @@ class _AlreadySplit(HostMatrices):
         return x.values
 
 
-def _is_sequence(kind: type) -> bool:
-    return issubclass(kind, Sequence) and _literals.is_literal(kind) and not issubclass(kind, str | range)
-
-
-def may_hold(kind: type) -> bool:
+def may_hold(kind: Any) -> bool:
     """Whether `holds` can be true of this type."""
-    return _sparse.library_of(kind) is not None or _is_sequence(kind)
+    return _sparse.library_of(kind) is not None or _sparse.is_sequence(kind)
 
 
 def holds(x: Any, stays_sparse: bool) -> bool:
@@ -62,9 +55,12 @@ def holds(x: Any, stays_sparse: bool) -> bool:
         # Where the result is dense, the table reader knows best what becomes of nulls, text and dates.
         is_plain = all(dtype.kind in "biufc" for dtype in dtypes) and all(_is_zero(each.fill_value) for each in sparse)
         return bool(sparse) and (stays_sparse or is_plain)
+    if library == "xarray":
+        return _sparse.is_foreign_sparse(x.data)
     if library is not None:
         return _sparse.is_foreign_sparse(x)
-    return _is_sequence(type(x)) and _has_sparse_item(x, stays_sparse)
+    items = _sparse.unusual_items(x) if may_hold(type(x)) else ()
+    return any(_sparse.adapter_of(item) is not None or holds(item, stays_sparse) for item in items)
 
 
 def _is_sparse_dtype(dtype: Any) -> bool:
@@ -73,22 +69,6 @@ def _is_sparse_dtype(dtype: Any) -> bool:
 
 def _is_zero(fill: Any) -> bool:
     return np.asarray(fill).dtype.kind in "biufc" and bool(fill == 0)
-
-
-def _has_sparse_item(x: Any, stays_sparse: bool) -> bool:
-    unseen, seen = [x], {id(x): x}  # a list may hold itself
-    while unseen:
-        items = unseen.pop()
-        if _NEVER_SPARSE.issuperset(map(type, items)):
-            continue
-        for item in items:
-            if not _is_sequence(type(item)):
-                if _sparse.adapter_of(item) is not None or holds(item, stays_sparse):
-                    return True
-            elif id(item) not in seen:
-                seen[id(item)] = item
-                unseen.append(item)
-    return False
 
 
 def read(x: Any, stays_sparse: bool, to_host: ToHost) -> tuple[SparseAdapter, Parts]:
@@ -103,6 +83,8 @@ class _Reading:
 
     def parts_of(self, x: Any, depth: int) -> Parts:
         library = _sparse.library_of(type(x))
+        if library == "xarray":
+            return self.parts_of(x.data, depth)
         if library == "sparse":
             return self._filled(_pydata_parts(x), "this array")
         if library == "dask":
@@ -140,7 +122,8 @@ class _Reading:
 
     def _fetch(self, arrays: list[Any]) -> list[NDArray]:
         """Joining is done by NumPy, which would lose a device or a gradient."""
-        for view in (open_view(each) for each in arrays if type(each) is not np.ndarray):
+        owned = (each for each in arrays if type(each) is not np.ndarray and reader_of(each).owned)
+        for view in map(open_view, owned):
             if _sparse.needs_gradient(view) or not view.state.device.is_host:
                 raise UnsupportedArrayError(
                     "cannot join sparse arrays when one needs a gradient or is on a device. "
@@ -149,11 +132,13 @@ class _Reading:
         return self._to_host(arrays)
 
     def _from_dense(self, x: Any) -> Parts:
-        if _literals.is_literal(type(x)):
-            x = open_view(x).values()
-        dense = self._fetch([x])[0]
+        is_array = reader_of(x).is_array  # `start` leaves numbers and lists as they are
+        dense = self._fetch([x])[0] if is_array else open_view(x).values()
         flat = dense.ravel()
-        stored = np.flatnonzero(flat.view(np.uint8).reshape(-1, flat.itemsize).any(1) if _is_number(flat) else flat)
+        if _exactness.is_number(flat.dtype):  # by its bytes, so that -0.0 is stored
+            stored = np.flatnonzero(flat.view(np.uint8).reshape(-1, flat.itemsize).any(1))
+        else:
+            stored = np.arange(0)  # `_join` refuses it by name
         axes = np.unravel_index(stored, dense.shape) if dense.size and dense.ndim else (stored,) * dense.ndim
         return Parts("axes", dense.shape, flat[stored], tuple(axes))
 
@@ -202,10 +187,6 @@ class _Reading:
         return _entries.rebuild(pieces[0], format) if format in COMPRESSED and x.ndim == 2 else pieces[0]
 
 
-def _is_number(values: NDArray) -> bool:
-    return values.dtype.kind in "biufc"
-
-
 def _with_axis(parts: Parts, axis: int) -> Parts:
     """The same entries, with a new axis of length 1."""
     zeros = np.zeros(len(parts.values), np.int64)
@@ -225,18 +206,14 @@ def _join(pieces: list[Parts], axis: int, names: list[str]) -> Parts:
 
 
 def _common_dtype(arrays: list[NDArray], names: list[str]) -> DType:
-    """NumPy's common dtype for these arrays, if it holds each of their values."""
-    dtypes = {array.dtype for array in arrays}
-    if len(dtypes) == 1:
-        return arrays[0].dtype
+    """A dtype that holds each value of these arrays."""
+    dtype = _exactness.common_dtype(frozenset(array.dtype for array in arrays))
     for array, name in zip(arrays, names, strict=True):
-        if not _is_number(array):
+        if not _exactness.is_number(array.dtype):
             raise UnsupportedArrayError(
                 f"cannot join {name}, of dtype {array.dtype}, to sparse numbers. Leave it out, or cast it first."
             )
-    dtype = functools.reduce(np.promote_types, dtypes)
-    for array, name in zip(arrays, names, strict=True):
-        if array.dtype.kind in "iu" and dtype.kind in "fc" and _copy.changes_integers(array, dtype):
+        if _exactness.depends_on_values(dtype, array.dtype) and _exactness.first_changed(array, dtype) is not None:
             raise LossyConversionError(
                 f"{name} has integers that {dtype}, the dtype it has in common with the others, would round. "
                 "Convert it by itself, or cast it first."

@@ -38,7 +38,7 @@ def _from_lists(x: Any) -> Parts:
     counts = [len(row) if isinstance(row, Collection) else -1 for row in x.rows]
     if -1 in counts or counts != [len(row) if isinstance(row, Collection) else -1 for row in x.data]:
         raise damaged("it does not have a position for each value")
-    columns, values = _from_objects(*map(itertools.chain.from_iterable, (x.rows, x.data)), x.dtype)  # type: ignore[call-arg]
+    columns, values = _from_objects(itertools.chain(*x.rows), itertools.chain(*x.data), x.dtype)
     rows = np.arange(len(counts)).repeat(counts)
     return Parts("axes", x.shape, values, (rows, columns), rebuilt="LIL becomes COO", unique=True)
 
