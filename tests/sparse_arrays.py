@@ -215,6 +215,23 @@ def own_dense(x):
     return np.asarray(x.todense())
 
 
+def _read_sparse(out, source):
+    """JAX compiles for each shape, so the plain arrays that we build for it are read without it."""
+    if kind_of(out) == "torch" != source:
+        _check_invariants(out)
+    if kind_of(out) != "jax" or not out.shape or getattr(out, "n_batch", 0) or getattr(out, "n_dense", 0):
+        return own_dense(out)
+    if hasattr(out, "indptr") and source != "jax":
+        make = sp.csc_array if type(out).__name__ == "CSC" else sp.csr_array
+        return make((read(out.data), read(out.indices), read(out.indptr)), out.shape).toarray()
+    if type(out).__name__ != "BCOO":
+        return own_dense(out)
+    dense, indices = np.zeros(out.shape, out.dtype), read(out.indices)
+    is_used = (indices < out.shape).all(1)
+    np.add.at(dense, tuple(indices[is_used].T), read(out.data)[is_used])
+    return dense
+
+
 def _check(x, expected, target, options):
     try:
         out = bridge.convert([x, x] if options.pop("listed", False) else x, target, **options)
@@ -228,9 +245,7 @@ def _check(x, expected, target, options):
     if out is x:  # nothing has read it
         return
     assert expected is not None, "a damaged array was accepted"
-    if options["sparse"] and target == "torch" != kind_of(x):
-        _check_invariants(out)
-    found = own_dense(out) if options["sparse"] else read(out)
+    found = _read_sparse(out, kind_of(x)) if options["sparse"] else read(out)
     assert kind_of(out) == ("scipy" if options["sparse"] and target == "numpy" else target)
     wanted = expected.astype(options.get("dtype", expected.dtype))
     assert found.dtype == wanted.dtype and np.array_equal(found, wanted), (found, wanted)
