@@ -220,6 +220,15 @@ def test_values_that_autograd_needs_are_protected_before_they_are_summed():
     assert not bridge.to_numpy(x, sparse=True).data.flags.writeable
 
 
+@pytest.mark.parametrize("parts", [{"indices": np.float32([1, 3, 0])}, {"indices": [1, 3, 0]}, {"data": [1, 0, 3]}])
+def test_parts_of_the_wrong_type_are_refused(parts):
+    x = tidy("numpy", "csr")
+    vars(x).update(parts)
+    for sparse in (True, False):
+        with pytest.raises(bridge.UnsupportedArrayError, match="not an array"):
+            bridge.to_jax(x, sparse=sparse)
+
+
 @needs("torch")
 def test_explain_refuses_what_convert_would():
     x = torch.sparse_coo_tensor([[9]], [1.0], (2,))

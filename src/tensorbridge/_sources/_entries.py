@@ -61,8 +61,8 @@ def _check_shapes(parts: Parts, may_broadcast: bool) -> tuple[int, ...]:
     format, shape, batch, block, indices = parts.format, parts.shape, parts.batch, parts.block, parts.indices
     found = [tuple(parts.values.shape)]
     for each in indices:
-        if each.dtype.kind not in "iu":
-            raise damaged(f"its indices are {each.dtype}, and not integers")
+        if not isinstance(each, np.ndarray) or each.dtype.kind not in "iu":
+            raise damaged("its indices are not an array of integers")
         found.append(each.shape)
     if format in COMPRESSED or format == "axes":
         rank = len(indices)

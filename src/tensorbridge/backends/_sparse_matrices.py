@@ -88,7 +88,11 @@ class _Matrices(SparseAdapter):
         return load(self._dense).stack(arrays, axis)
 
     def values_of(self, x: Any) -> Any:
-        return x.data if x.format not in ("lil", "dok") else load(self._dense).empty(0, x.dtype)
+        if x.format in ("lil", "dok"):
+            return load(self._dense).empty(0, x.dtype)
+        if not hasattr(x.data, "shape"):
+            raise damaged("its values are not an array")
+        return x.data
 
 
 class HostMatrices(_Matrices):
