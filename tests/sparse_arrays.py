@@ -155,7 +155,7 @@ def _jax(format, draw):
 def _tensorflow(format, draw):
     if format == "SparseTensor":
         shape = draw.shape(1, 2, 2, 3)
-        return tf.SparseTensor(draw.coordinates(shape).astype("int64"), draw.shortened(draw.values(draw.count)), shape)
+        return tf.SparseTensor(draw.coordinates(shape).astype("int64"), draw.values(draw.count), shape)
     shape = draw.shape(1, 2, 3)
     indices, values = draw.indices(shape[0], draw.count), draw.shortened(draw.values(draw.count, *shape[1:]))
     return tf.IndexedSlices(tf.constant(values), tf.constant(indices), tf.constant(shape))
