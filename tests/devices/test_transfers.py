@@ -228,8 +228,7 @@ class TestFetch:
         from tensorbridge._features import _fetch_worker
 
         gate = threading.Event()
-        _fetch_worker._worker.reserve(0)
-        _fetch_worker._worker.submit(_fetch_worker.Fetched(), gate.wait, 0)  # so the next can be cancelled
+        _fetch_worker.submit(0, lambda: gate.wait)  # so the next can be cancelled
         stalled, other = own_stream(name), own_stream(name)
         with stalled:
             slow = Slow(name)
@@ -238,7 +237,7 @@ class TestFetch:
                 stream, future = stream_of(name), bridge.fetch(slow.array(name, 1, (30_000,)))
             assert future.cancel()
             gate.set()
-            while _fetch_worker._worker._count:
+            while _fetch_worker._worker._queue:
                 gate.wait()
             with other:
                 slow.stall(stream_of(name))

@@ -14,37 +14,28 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ._threads import Condition
+
 _PATIENCE_SECONDS = 60  # the forking thread may itself be inside an import that ours needs
 
-_changed = threading.Condition()
+_changed = Condition()
 _importers: list[int] = []
-_forking: int | None = None
 
 
-def _before_fork() -> None:
-    global _forking
+def _wait_for_imports() -> None:
     me = threading.get_ident()
-    if _forking != me:
-        _changed.acquire()
-        _changed.wait_for(lambda: set(_importers) <= {me}, _PATIENCE_SECONDS)
-        _forking = me
+    _changed.wait_for(lambda: set(_importers) <= {me}, _PATIENCE_SECONDS)
 
 
-def _after_fork() -> None:
-    global _forking
-    if _forking == threading.get_ident():
-        _forking = None
-        _changed.release()
-
-
-def _after_fork_in_child() -> None:
+def _forget_other_threads() -> None:
     _importers[:] = [each for each in _importers if each == threading.get_ident()]
-    _after_fork()
 
 
 def _watch_forks() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+        os.register_at_fork(before=_wait_for_imports, after_in_child=_forget_other_threads)
+        # The newest `before` runs first. These are the lock's own methods, which Ctrl-C cannot cut short.
+        os.register_at_fork(before=_changed.acquire, after_in_parent=_changed.release, after_in_child=_changed.release)
 
 
 @functools.cache
@@ -58,14 +49,17 @@ def _go_before_logging() -> None:
 def importing() -> Iterator[None]:
     """Holds back a fork while the block, which may import, runs."""
     me = threading.get_ident()
-    with _changed:
-        _importers.append(me)
+    is_listed = False
     try:
+        with _changed:
+            is_listed = True
+            _importers.append(me)
         _go_before_logging()
         yield
     finally:
         with _changed:
-            _importers.remove(me)
+            if is_listed:
+                _importers.remove(me)
             _changed.notify_all()
 
 

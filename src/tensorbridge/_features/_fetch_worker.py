@@ -7,8 +7,9 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._core import _threads
 from .._core._errors import DeviceError
 from .._core._imports import load
 from .._runtime import _events
@@ -20,6 +21,10 @@ _LINGER_SECONDS = 0.05
 
 class Fetched(Future[Any]):
     """A future that can also be awaited."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _threads.Condition()  # or Ctrl-C in `result` could lock the worker out
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
@@ -35,6 +40,27 @@ def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
         load("logging").getLogger("concurrent.futures").exception("exception calling a callback of fetch")
 
 
+class _Pending(NamedTuple):
+    """A fetch that has been started."""
+
+    future: Fetched
+    finish: Callable[[], Any]
+    # Running totals over the queue. With no counter beside it, there is none for an interrupt to leave wrong.
+    bytes_before: int
+    bytes_after: int
+
+
+def _finish(future: Fetched, finish: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            with _events.Quiet():
+                result = finish()
+        except BaseException as error:
+            _settle(future.set_exception, error)
+        else:
+            _settle(future.set_result, result)
+
+
 class _Worker:
     """One thread that finishes fetches in order.
 
@@ -46,62 +72,53 @@ class _Worker:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: collections.deque[tuple[Fetched, Callable[[], Any], int]] = collections.deque()
-        self._thread: threading.Thread | None = None
-        self._bytes = self._count = 0
+        self._changed = _threads.Condition()
+        self._queue: collections.deque[_Pending] = collections.deque()  # each stays until it is settled
+        self._thread: int | None = None
 
-    def reserve(self, nbytes: int) -> None:
+    def wait_for_room(self, nbytes: int) -> None:
         """Hold back a caller who is too far ahead. The worker itself, in a callback, must never wait."""
         with self._changed:
-            while self._count and threading.current_thread() is not self._thread:
-                if self._count < MAX_PENDING_FETCHES and self._bytes + nbytes <= MAX_PENDING_BYTES:
+            while self._queue and threading.get_ident() != self._thread:
+                pending = self._queue[-1].bytes_after - self._queue[0].bytes_before
+                if len(self._queue) < MAX_PENDING_FETCHES and pending + nbytes <= MAX_PENDING_BYTES:
                     break
                 self._changed.wait()
-            self._bytes += nbytes
-            self._count += 1
-
-    def release(self, nbytes: int) -> None:
-        with self._changed:
-            self._bytes -= nbytes
-            self._count -= 1
-            self._changed.notify_all()
 
     def submit(self, future: Fetched, finish: Callable[[], Any], nbytes: int) -> None:
         with self._changed:
-            self._queue.append((future, finish, nbytes))
-            self._changed.notify_all()
-            if self._thread is not None:
+            if self._thread is not None or self._start():
+                # Queued last, so that an interrupt never leaves a fetch that no thread will look for.
+                self._changed.notify_all()
+                before = self._queue[-1].bytes_after if self._queue else 0
+                self._queue.append(_Pending(future, finish, before, before + nbytes))
                 return
-            self._thread = threading.Thread(target=self._work, name="tensorbridge-fetch", daemon=False)
-            try:
-                self._thread.start()
-                return
-            except RuntimeError:  # the interpreter is shutting down
-                self._thread = None
-        self._finish_next()
+        _finish(future, finish)
+
+    def _start(self) -> bool:
+        thread = threading.Thread(target=self._work, name="tensorbridge-fetch", daemon=False)
+        try:
+            _threads.start(thread)
+        except RuntimeError:  # the interpreter is shutting down
+            return False
+        self._thread = thread.ident
+        return True
 
     def _work(self) -> None:
         while True:
             with self._changed:
+                if self._thread != threading.get_ident():  # its start was interrupted
+                    return
                 if not self._changed.wait_for(lambda: self._queue, _LINGER_SECONDS):
                     self._thread = None
                     return
-            self._finish_next()
-
-    def _finish_next(self) -> None:
-        future, finish, nbytes = self._queue.popleft()
-        try:
-            if future.set_running_or_notify_cancel():
-                try:
-                    with _events.Quiet():
-                        result = finish()
-                except BaseException as error:
-                    _settle(future.set_exception, error)
-                else:
-                    _settle(future.set_result, result)
-        finally:
-            self.release(nbytes)
+            try:
+                _finish(self._queue[0].future, self._queue[0].finish)
+            finally:
+                with self._changed:
+                    finished = self._queue.popleft()
+                    self._changed.notify_all()
+                del finished  # outside the lock, as freeing arrays can run any code
 
 
 _worker = _Worker()
@@ -112,13 +129,12 @@ if hasattr(os, "register_at_fork"):
 def submit(nbytes: int, start: Callable[[], Callable[[], Any]]) -> Fetched:
     """Call `start` once there is room for `nbytes`, and the function that it returns on the worker's thread."""
     future = Fetched()
-    _worker.reserve(nbytes)
+    _worker.wait_for_room(nbytes)
     try:
         finish = start()
-    except BaseException as error:
-        _worker.release(nbytes)
-        if isinstance(error, DeviceError) or not isinstance(error, Exception):
-            raise
+    except DeviceError:
+        raise
+    except Exception as error:
         future.set_exception(error)  # the computation had already failed
         return future
     _worker.submit(future, finish, nbytes)
