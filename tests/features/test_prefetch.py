@@ -13,7 +13,7 @@ import pytest
 from oracle import BACKENDS, among, jax, make, needs, read, run_python, tf, torch, x64
 
 import tensorbridge as bridge
-from tensorbridge._features import _prefetch
+from tensorbridge._features import _epoch
 
 
 def threads():
@@ -170,7 +170,7 @@ def test_ctrl_c_while_waiting_for_a_batch(request):
 
 
 def test_a_source_that_is_stuck_does_not_hang_the_loops_end(monkeypatch):
-    monkeypatch.setattr(_prefetch, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(_epoch, "_PATIENCE_SECONDS", 0.05)
     stuck, released = threading.Event(), threading.Event()
 
     def source():

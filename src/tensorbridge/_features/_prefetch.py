@@ -1,35 +1,36 @@
-"""Converting batches ahead of their use."""
+"""Converting batches ahead of their use: `prefetch`, and the objects that stand in for its source."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import contextvars
+import functools
+import importlib
 import operator
-import queue
-import threading
+import pickle
+import sys
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from .._core._devices import Device
 from .._core._errors import InvalidArgumentError
 from .._core._options import OptionArguments
 from .._core._text import type_name
-from .._runtime import _sites
-from .._runtime._cache import Request, request_for
-from ._batches import BatchConverter, ConvertedBatch
+from .._runtime import _targets
+from .._runtime._cache import request_at, request_for
+from ..backends import _registry
+from . import _loaders
+from ._feed import Feed, Loop
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_PATIENCE_SECONDS = 10.0  # for a loader that is in the middle of a batch when the loop ends
-_running: set[_Epoch] = set()
 
 
 def prefetch(batches: Iterable[Any], to: Any, /, *, depth: int = 2, **options: Unpack[OptionArguments]) -> Prefetched:
     """Return `batches` with each one converted as by `convert_tree`, on a background thread, ahead of its use.
 
     Batches keep their order, and an error is raised in the place of its batch. Uploads to a GPU run on a stream of
-    their own. The result has the source's `len`, and can be looped over as often as the source can.
+    their own. The result stands in for the source: it has its `len` and attributes, can be looped over as often,
+    and its `state_dict()` is the source's as of the last batch that the loop took.
 
     Args:
         batches: Any iterable of arrays or trees, such as a DataLoader, a `tf.data.Dataset` or a generator.
@@ -47,6 +48,7 @@ def prefetch(batches: Iterable[Any], to: Any, /, *, depth: int = 2, **options: U
     if not any(hasattr(type(batches), name) for name in ("__iter__", "__getitem__")):
         remedy = "Call it first" if callable(batches) else "Pass a loader, a dataset, a generator or a list"
         raise InvalidArgumentError(f"cannot prefetch from a {type_name(batches)}: it is not iterable. {remedy}.")
+    _loaders.refuse_if_closed(batches)
     request = request_for(to, options)
     request.backend.resolve_device(request.device)
     if request.options.copy is False and not request.options.donate:
@@ -55,89 +57,112 @@ def prefetch(batches: Iterable[Any], to: Any, /, *, depth: int = 2, **options: U
             "Pass donate=True if it never does, or leave out copy=False."
         )
     given = {name: value for name, value in options.items() if name != "device"}
-    return Prefetched(batches, request, {**given, "sync": options.get("sync") or "allow"}, slots)
+    feed = Feed(batches, request, {**given, "sync": options.get("sync") or "allow"}, slots)
+    return _stand_in(feed, to.__name__ if isinstance(to, ModuleType) else request.backend.name)
 
 
 class Prefetched:
-    """What `prefetch` returns. Each loop over it has a thread, which ends with the loop."""
+    """What `prefetch` returns. The attributes that it lacks are the source's, to read and to write."""
 
-    def __init__(self, batches: Iterable[Any], request: Request, given: dict[str, Any], depth: int) -> None:
-        self._batches, self._request, self._given, self._depth = batches, request, given, depth
+    # Prefixed, so as to hide none of the source's.
+    _prefetch_feed: Feed
+    _prefetch_target: str  # a backend's name, or a module's
+
+    def __init__(self, feed: Feed, target: str) -> None:
+        own = vars(self)
+        own.update(_prefetch_feed=feed, _prefetch_target=target)
+        # Real attributes, because `isinstance` with a protocol, as in Lightning, does not ask `__getattr__`.
+        for names, method in ((_loaders.STATE_GETTERS, feed.get_state), (_loaders.STATE_SETTERS, feed.set_state)):
+            own.update({name: functools.partial(method, name) for name in _loaders.methods(feed.source, names)})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _loaders.class_to_report(self._prefetch_feed.source) or type(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        feed = self._prefetch_feed
+        return iter(()) if _loaders.is_probe(feed.source, sys._getframe().f_back) else feed.open()
 
     def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
+        return len(self._prefetch_feed.source)
 
     def __bool__(self) -> bool:
         return True  # the source may have no length
 
+    def __repr__(self) -> str:
+        feed = self._prefetch_feed
+        return f"prefetch(<{type_name(feed.source)}>, {self._prefetch_target!r}, depth={feed.depth})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_prefetch_feed":  # the source's protocols would not convert
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        value = getattr(self._prefetch_feed.source, name)
+        if name == "dataset":
+            _loaders.warn_if_rebuilding(sys._getframe().f_back)
+        if name in _loaders.ADVANCING and isinstance(self._prefetch_feed.source, Iterator):
+            raise AttributeError(f"{name}() would skip the batches that prefetch has read ahead. Use next(batches).")
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._prefetch_feed.source, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._prefetch_feed.source, name)
+
+    def __dir__(self) -> list[str]:
+        return list({*dir(type(self)), *(name for name in dir(self._prefetch_feed.source) if name[:2] != "__")})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        feed = self._prefetch_feed
+        if feed.is_ahead():
+            raise InvalidArgumentError(
+                f"cannot pickle or copy this {type_name(feed.source)} in the middle of an epoch, because prefetch has "
+                "read ahead in it. Do so between epochs, or save its state_dict() through what prefetch returned."
+            )
+        try:
+            device = pickle.dumps(feed.request.device)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InvalidArgumentError(
+                f"cannot pickle a prefetch to {feed.request.device}, because the device is this process's ({error}). "
+                "Pickle the loader, and call prefetch in the other process."
+            ) from error
+        return _unpickle, (feed.source, self._prefetch_target, device, feed.given, feed.depth)
+
+
+class PrefetchedIterator(Prefetched):
+    """Stands in for a source that is its own iterator, such as a generator. Each loop goes on from the last."""
+
+    _prefetch_loop: Loop | None = None  # it outlasts a `for` statement
+
     def __iter__(self) -> Iterator[Any]:
-        # `iter` runs on the caller's thread, where a DataLoader forks its workers and draws its seed.
-        epoch = _Epoch(iter(self._batches), BatchConverter(self._request, self._given), self._depth)
+        return self
+
+    def __next__(self) -> Any:
         try:
-            epoch.start()
-            while (ready := epoch.take()) is not None:
-                yield ready.pop().claim()  # keeping no reference, so that the loop decides when it is freed
+            if self._prefetch_loop is None or self._prefetch_loop.is_stale:
+                vars(self)["_prefetch_loop"] = self._prefetch_feed.open()
+            return next(self._prefetch_loop)  # type: ignore[arg-type]
         finally:
-            epoch.stop()
+            del self  # an error's traceback must not keep the thread alive
+
+    def close(self) -> None:
+        """End the thread, and close the source if it can be closed."""
+        if self._prefetch_loop is not None:
+            self._prefetch_loop.close()
+        if callable(close := getattr(self._prefetch_feed.source, "close", None)):
+            close()
+
+    def __del__(self) -> None:
+        if self._prefetch_loop is not None:
+            self._prefetch_feed.source = None  # so that the thread that advanced it is the one to free it
+            self._prefetch_loop.close()
 
 
-class _Epoch:
-    """One pass over the source."""
-
-    def __init__(self, source: Iterator[Any], converter: BatchConverter, depth: int) -> None:
-        self._free_slots = threading.Semaphore(depth)
-        self._ready: queue.SimpleQueue[list[ConvertedBatch] | BaseException | None] = queue.SimpleQueue()
-        self._stopping = False
-        context = contextvars.copy_context()
-        context.run(_sites.act_for_caller)
-        # A daemon, or exit would wait for a loop that was left unfinished. `_stop_all` ends it in good time.
-        self._thread = threading.Thread(
-            target=context.run, args=(self._work, source, converter), name="tensorbridge-prefetch", daemon=True
-        )
-
-    def start(self) -> None:
-        if not _running:  # again each time, to run before the handlers of frameworks that were imported since
-            atexit.unregister(_stop_all)
-            atexit.register(_stop_all)
-        _running.add(self)
-        self._thread.start()
-
-    def _work(self, source: Iterator[Any], converter: BatchConverter) -> None:
-        end = object()
-        try:
-            with contextlib.ExitStack() as stack:
-                for settings in converter.settings:
-                    stack.enter_context(settings)
-                while self._free_slots.acquire() and not self._stopping and (tree := next(source, end)) is not end:
-                    self._ready.put([converter.convert(tree)])
-                    del tree
-        except BaseException as error:
-            self._ready.put(error)
-        self._ready.put(None)
-
-    def take(self) -> list[ConvertedBatch] | None:
-        item = self._ready.get()
-        if isinstance(item, BaseException):
-            try:
-                raise item
-            finally:
-                del item  # its traceback holds this frame, and the loader with its workers
-        self._free_slots.release()
-        return item
-
-    def stop(self) -> None:
-        if self._stopping:  # at exit, an unfinished loop is dropped after this module has been emptied
-            return
-        self._stopping = True
-        self._free_slots.release()
-        if self in _running and self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_PATIENCE_SECONDS)
-            if self._thread.is_alive():
-                message = "prefetch has stopped, but its source is still working on a batch. Its thread will end then."
-                _sites.warn_once(message, RuntimeWarning)
-        _running.discard(self)
+def _stand_in(feed: Feed, target: str) -> Prefetched:
+    return (PrefetchedIterator if feed.is_iterator else Prefetched)(feed, target)
 
 
-def _stop_all() -> None:
-    for epoch in list(_running):
-        epoch.stop()
+def _unpickle(source: Any, target: str, pickled_device: bytes, given: dict[str, Any], depth: int) -> Prefetched:
+    backend, _ = _targets.identify(target if _registry.is_known(target) else importlib.import_module(target))
+    device: Device | None = pickle.loads(pickled_device)
+    return _stand_in(Feed(source, request_at((backend, device), given), given, depth), target)
