@@ -11,3 +11,12 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """This environment has every library that its tests need, so a skip is a failure."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"a downstream test may not skip: {report.longrepr[-1]}"
+    return report
