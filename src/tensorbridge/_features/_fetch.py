@@ -80,7 +80,7 @@ def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
     except BridgeError:
         raise
     except Exception as error:  # the computation had already failed
-        future = Fetched()
+        future: Fetched[Any] = Fetched()
         future.set_exception(error)
         return future
 

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._core import _threads
 from .._core._errors import DeviceError
@@ -18,15 +18,17 @@ MAX_PENDING_BYTES = 1 << 28
 MAX_PENDING_FETCHES = 1024
 _LINGER_SECONDS = 0.05
 
+_Result = TypeVar("_Result")
 
-class Fetched(Future[Any]):
+
+class Fetched(Future[_Result]):
     """A future that can also be awaited."""
 
     def __init__(self) -> None:
         super().__init__()
         self._condition = _threads.Condition()  # or Ctrl-C in `result` could lock the worker out
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, _Result]:
         import asyncio
 
         return asyncio.wrap_future(self).__await__()
@@ -43,14 +45,14 @@ def _settle(setter: Callable[[Any], None], outcome: Any) -> None:
 class _Pending(NamedTuple):
     """A fetch that has been started."""
 
-    future: Fetched
+    future: Fetched[Any]
     finish: Callable[[], Any]
     # Running totals over the queue. With no counter beside it, there is none for an interrupt to leave wrong.
     bytes_before: int
     bytes_after: int
 
 
-def _finish(future: Fetched, finish: Callable[[], Any]) -> None:
+def _finish(future: Fetched[Any], finish: Callable[[], Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             with _events.Quiet():
@@ -85,7 +87,7 @@ class _Worker:
                     break
                 self._changed.wait()
 
-    def submit(self, future: Fetched, finish: Callable[[], Any], nbytes: int) -> None:
+    def submit(self, future: Fetched[Any], finish: Callable[[], Any], nbytes: int) -> None:
         with self._changed:
             if self._thread is not None or self._start():
                 # Queued last, so that an interrupt never leaves a fetch that no thread will look for.
@@ -126,9 +128,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.reset)
 
 
-def submit(nbytes: int, start: Callable[[], Callable[[], Any]]) -> Fetched:
+def submit(nbytes: int, start: Callable[[], Callable[[], Any]]) -> Fetched[Any]:
     """Call `start` once there is room for `nbytes`, and the function that it returns on the worker's thread."""
-    future = Fetched()
+    future: Fetched[Any] = Fetched()
     _worker.wait_for_room(nbytes)
     try:
         finish = start()
