@@ -145,6 +145,12 @@ def test_a_storage_that_has_shrunk_is_refused_warm_as_cold():
                             convert(shrunk(), to, **options)
             with pytest.raises(bridge.UnsupportedArrayError, match="freed"):
                 bridge.to_numpy([shrunk()])
+            with pytest.raises(bridge.UnsupportedArrayError, match="freed"):
+                bridge.to_torch([shrunk().requires_grad_()])
+        packed = torch.empty(10**7, dtype=torch.uint8).view(torch.uint4)
+        packed.untyped_storage().resize_(64)
+        with pytest.raises(bridge.UnsupportedDtypeError):
+            bridge.to_torch(packed, copy=True)
     """)
 
 

@@ -46,6 +46,8 @@ def _as_traced(state: SourceState) -> SourceState:
 
 def _open_as_traced(reader: Reader, x: Any) -> View:
     view = reader.full(x)
+    if view.info.refusal is not None and view.info.address is None:  # its framework could not read it either
+        return view
     return View(view.backend, x, view.held, view.info._replace(traced=True), view.state.loss)
 
 
@@ -95,7 +97,7 @@ def _holds_text(target: Backend) -> bool:
 def _for_literals(reader: Reader, kind: type, target: Backend, options: Options) -> Reader:
     asked = options.dtype_asked_for(_dtypes.resolve("int64"))
     rounds = asked is not None and _dtypes.is_inexact(asked)
-    fast = _sparse.refusing_matrices(_literals.fast_reader(kind, item_reader, target, rounds), kind)
+    fast = _literals.fast_reader(kind, item_reader, target, rounds)
     if options.literals:
         fast = _literals.through_list(kind, functools.partial(_native_dtypes.read, fast, target, options))
     is_leaf = bool(options.literals) and issubclass(kind, int | float | complex)

@@ -135,14 +135,15 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None, rou
         reader = reader_of(item)
         if reader is None:
             return item
-        if tape is not None and reader.owned and reader.backend is target and tape.is_differentiated(item):
+        is_own = reader.owned and reader.backend is target
+        if is_own and tape is not None and tape.is_differentiated(item) and reader.peek(item) is not None:
             followed.append(item)
             return item
         views.append(view := reader.open(item))
+        if view.info.refusal is not None and not (view.backend is target and view.info.traced):
+            raise view.info.refusal
         if tape is not None and view.backend is target and (view.info.traced or tape.is_differentiated(view.array)):
             followed.append(view.array)
-        elif view.info.refusal is not None:
-            raise view.info.refusal
         return view
 
     stack = _Stack(_nested.map_items(x, open_item), views, rounds)

@@ -20,6 +20,7 @@ from .._core._view import reraise
 from ..backends import _registry
 from . import _exactness, _protocols
 from ._exactness import OBJECT
+from ._sparse import matrix_backend
 
 SEQUENCES = (list, tuple, range)
 TEXT_AND_BUFFERS = (str, collections.UserString, bytes, bytearray, memoryview, array.array)
@@ -36,7 +37,7 @@ def _may_be_row(kind: type) -> bool:
     if issubclass(kind, SEQUENCES):
         return True
     has_items = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
-    is_array = _protocols.type_has_protocol(kind)  # type: ignore[arg-type]
+    is_array = matrix_backend(kind) or _protocols.type_has_protocol(kind)  # type: ignore[arg-type]
     return has_items and not (is_array or issubclass(kind, (Mapping, *TEXT_AND_BUFFERS)))
 
 

@@ -63,7 +63,7 @@ def _choose_for_values(x: Any) -> Reader:
         return Reader(
             backend=hub,
             full=functools.partial(_literals.open_stack, item_reader),
-            fast=_sparse.refusing_matrices(_literals.fast_reader(kind, item_reader), kind),
+            fast=_literals.fast_reader(kind, item_reader),
             states=host_states("python", hub.name, _literals.OBSTACLE),
         )
     return Reader(
@@ -89,7 +89,8 @@ def _open_on_device(x: Any) -> View:
 def item_reader(x: object) -> Reader | None:
     """The reader of an item in a list; None for what is not an array."""
     reader = reader_of(x)
-    return reader if reader.is_array or _tracer_of(type(x)) or _protocols.has_protocol(x) else None
+    is_array = reader.is_array or _tracer_of(type(x)) or _sparse.matrix_backend(type(x)) or _protocols.has_protocol(x)
+    return reader if is_array else None
 
 
 def open_view(x: Any) -> View:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import array
 import collections
 import functools
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core._errors import UnsupportedArrayError
-from .._core._hooks import FastRead, FastReader
+from .._core._hooks import FastRead
 from .._core._sparse import SparseAdapter, sparse_refusal
 from .._core._text import type_name
 from .._core._view import Reader, View
-from .._native import accelerator
 from ..backends import _registry
 
 _BACKENDS = {"scipy": "numpy", "cupyx": "cupy"}
@@ -111,18 +109,3 @@ def unusual_items(x: Sequence[Any]) -> Iterator[Any]:
             elif id(item) not in seen:
                 seen[id(item)] = item
                 unseen.append(item)
-
-
-def refusing_matrices(read: FastReader, kind: Any) -> FastReader:
-    """A reader of lists, made to refuse a sparse matrix among the items. It would go through that as a sequence."""
-
-    def guarded(x: Any) -> FastRead | None:
-        for item in unusual_items(x) if "scipy.sparse" in sys.modules or "cupyx" in sys.modules else ():
-            if _matrix_backend(type(item)):  # type: ignore[arg-type]
-                raise sparse_refusal(f"a {type_name(x)} that holds a sparse {type_name(item)}")
-        return read(x)
-
-    if not is_sequence(kind):
-        return read
-    # A list of plain numbers needs no search.
-    return functools.partial(accelerator.read_numbers, guarded) if accelerator and np.int_ is np.int64 else guarded

@@ -92,6 +92,14 @@ def _is_freed(x: Any, shape: tuple[int, ...], strides: tuple[int, ...], itemsize
     return 0 not in shape and x.storage_offset() * itemsize + reach > x.untyped_storage().nbytes()
 
 
+def _can_copy_itself(x: Any) -> bool:
+    """For a tensor that we cannot read: whether torch can."""
+    if x.is_nested or x.layout is not torch.strided or _defines(type(x), "__torch_dispatch__"):
+        return not x.is_meta
+    size = x.element_size()
+    return not (x.is_meta or _is_freed(x, tuple(x.shape), tuple([step * size for step in x.stride()]), size))
+
+
 def _moves_to_host(x: Any, *args: Any, **kwargs: Any) -> bool:
     """For Tensor.to: whether this call blocks to bring `x` to the host."""
     where, blocks = _devices.read_move(args, kwargs)
@@ -122,7 +130,7 @@ class TorchBackend(Backend):
         if why is not None:
             dtype, shape = _tensors.numpy_dtype(x.dtype), () if x.is_nested else tuple(x.shape)
             return x, ArrayInfo(
-                self.name, shape, dtype, device=device, access=access, refusal=why, traced=not x.is_meta
+                self.name, shape, dtype, device=device, access=access, refusal=why, traced=_can_copy_itself(x)
             )
         real = not placeholder and _has_values(x)
         addressed = real and device.kind in ("cpu", "cuda")
@@ -134,7 +142,7 @@ class TorchBackend(Backend):
         elif not addressed:
             address = None if _tensors.is_functional(x) else x.data_ptr()
         elif not _tensors.is_implicit_zeros(x) and _is_freed(x, shape, strides, dtype.itemsize):
-            why = refusal("a torch tensor whose storage was freed", "Gather it first")
+            why, traced = refusal("a torch tensor whose storage was freed", "Gather it first"), False
         else:
             address, lazy = x.data_ptr(), _lazy_flag(x)
         ready = why is not None or device is CPU or self.is_ready(x)
