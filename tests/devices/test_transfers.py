@@ -228,7 +228,7 @@ class TestFetch:
         from tensorbridge._features import _fetch_worker
 
         gate = threading.Event()
-        _fetch_worker.submit(0, lambda: gate.wait)  # so the next can be cancelled
+        _fetch_worker.submit(0, gate.wait)  # so the next can be cancelled
         stalled, other = own_stream(name), own_stream(name)
         with stalled:
             slow = Slow(name)

@@ -58,7 +58,7 @@ def fetch_worker():
     _fetch_worker._LINGER_SECONDS = 0.0001  # so that the thread is often being started
 
     def turn():
-        futures = [_fetch_worker.submit(_fetch_worker.MAX_PENDING_BYTES // 2, lambda: int) for _ in range(4)]
+        futures = [_fetch_worker.submit(_fetch_worker.MAX_PENDING_BYTES // 2, int) for _ in range(4)]
         futures[-1].done(), futures[-2].cancel()
         assert futures[0].result() == futures[-1].result() == 0
 

@@ -96,7 +96,7 @@ def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
         return future
     flat.leaves[:] = [None] * len(flat.leaves)  # the sources are no longer needed
     _events.note_asynchronous()
-    return submit(pending.nbytes, lambda: finish)
+    return submit(pending.nbytes, finish)
 
 
 def _locate(flat: FlatTree, error: BridgeError, n: int) -> BridgeError:

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from .._core import _threads
-from .._core._errors import DeviceError
 from .._core._imports import load
 from .._runtime import _events
 
@@ -128,16 +127,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.reset)
 
 
-def submit(nbytes: int, start: Callable[[], Callable[[], Any]]) -> Fetched[Any]:
-    """Call `start` once there is room for `nbytes`, and the function that it returns on the worker's thread."""
+def submit(nbytes: int, finish: Callable[[], Any]) -> Fetched[Any]:
+    """Call `finish` on the worker's thread, once there is room for `nbytes`."""
     future: Fetched[Any] = Fetched()
     _worker.wait_for_room(nbytes)
-    try:
-        finish = start()
-    except DeviceError:
-        raise
-    except Exception as error:
-        future.set_exception(error)  # the computation had already failed
-        return future
     _worker.submit(future, finish, nbytes)
     return future
