@@ -16,7 +16,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import bridge, on_fresh_inputs
+from common import bridge, on_fresh_inputs, tf
 from figures import table
 from sweep_cases import HELPERS, Case, all_cases, values
 
@@ -123,6 +123,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # about narrowing
     np.seterr(all="ignore")
+    tf.get_logger().setLevel("ERROR")  # about the imaginary parts that a cast drops
     cases = [case for case in all_cases() if any(word in case.name for word in arguments.words or [""])]
     comparable = [(case, fair) for case in cases if (fair := fair_idioms(case)) is not None]
     if alone := [case.name for case, fair in comparable if not fair]:

@@ -185,8 +185,10 @@ OPTIONAL_SOURCES = {
         "Arrow table": Source(lambda n: pa.table({"a": values(n), "b": values(n)}), group="tables"),
     },
     "sp": {
-        "CSR, made dense": Source(lambda n: sp.csr_array(matrix(n) % 3), ("{}.toarray()",), "sparse=False"),
-        # The indices are checked, as ours are: without that, torch writes wherever they point.
+        # The indices are checked, as ours are: without that, SciPy and torch write wherever they point.
+        "CSR, made dense": Source(
+            lambda n: sp.csr_array(matrix(n) % 3), ("({0}.check_format() or {0}.toarray())",), "sparse=False"
+        ),
         "CSR": Source(
             lambda n: sp.csr_array(matrix(n) % 3),
             ("csr_tensor({})", "jax_bcsr({})", "jax_bcsr({}, 'float16')", "tf_sparse({})"),

@@ -193,6 +193,18 @@ def test_every_half_and_its_neighbours(before, after):
         assert not accelerator.copy(np.empty(19, after), row, kernel)
 
 
+@pytest.mark.parametrize("before", ["float64", "int32", "int64"])
+def test_wide_numbers_are_rounded_to_a_half_only_once(before):
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
+    ties = (halves + np.append(halves[1:], 65536)) / 2
+    values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [2**24 + 1, 2**31 - 1]])
+    extremes = [np.inf, 1e300, 1e-300, 5e-324] if before == "float64" else []
+    values = np.concatenate([values, -values, extremes]).astype(before)
+    assert kernel_for(values.dtype, np.dtype("float16"), False) is not None or not accelerator.vectors()
+    with np.errstate(all="ignore"):
+        assert bridge.to_numpy(values, dtype="float16").tobytes() == values.astype("float16").tobytes()
+
+
 def test_it_uses_the_vectors_that_numpy_finds():
     features = (np._core if np.__version__ >= "2" else np.core)._multiarray_umath.__cpu_features__
     if platform.machine().lower() in ("aarch64", "arm64"):

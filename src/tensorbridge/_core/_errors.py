@@ -81,6 +81,6 @@ def is_unholdable(error: BaseException) -> bool:
 
 def check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
     """Refuse a value that is not one of `allowed`. Types must match too, so 1 is not True."""
-    if not (isinstance(value, str | bool | None) and value in allowed):
+    if not ((value is None or isinstance(value, (str, bool))) and value in allowed):
         choices = ", ".join(map(repr, allowed))
         raise InvalidArgumentError(f"{name}={value!r} is not allowed. Pass one of: {choices}.")

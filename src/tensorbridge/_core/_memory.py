@@ -93,7 +93,7 @@ def allocate(
     shape: Sequence[int], dtype: DType, axes: Sequence[int] | None = None, *, alignment: int = ALIGNMENT
 ) -> NDArray:
     """A gapless array with `axes` from outermost to innermost."""
-    strides = _layout.dense_strides(shape, dtype.itemsize, axes)
+    strides = None if axes is None else _layout.dense_strides(shape, dtype.itemsize, axes)
     if alignment == 1 or dtype.hasobject:
         return np.ndarray(shape, dtype, strides=strides)
     # NumPy's allocator asks for huge pages, which halves the cost of first touching a large block.

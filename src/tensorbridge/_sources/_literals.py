@@ -21,6 +21,7 @@ from ._nested import SEQUENCES, TEXT_AND_BUFFERS
 
 KINDS = (bool, int, float, complex, str, *SEQUENCES)
 OBSTACLE = "it is made of Python objects"
+_MAX_TYPES = 256
 
 ItemReader = Callable[[Any], Reader | None]  # None for what is not an array
 
@@ -59,19 +60,17 @@ def _reader(
     if not issubclass(kind, SEQUENCES):
         return lambda x: FastRead("built", _nested.single(x, rounds))
 
-    @functools.cache
-    def test_of_following(item_kind: type) -> Callable[[Any], bool]:
-        """Whether the target has to stack one of its own arrays itself."""
-        assert target is not None
-        is_differentiated, is_ordinary = target._tape_hooks().is_differentiated, target._traits(item_kind).is_ordinary
-        return (lambda x: is_differentiated(x) or not is_ordinary(x)) if callable(is_ordinary) else is_differentiated
+    peeks: dict[type, Callable[[Any], NDArray | None]] = {}  # for the types of arrays
 
     def peek(item: Any) -> Any:
-        reader = reader_of(item)
-        if reader is None:
-            return item
-        is_followed = reader.owned and reader.backend is target and test_of_following(item.__class__)(item)
-        if is_followed or (values := reader.peek(item)) is None:
+        peek_at = peeks.get(type(item))
+        if peek_at is None:
+            if (reader := reader_of(item)) is None:
+                return item
+            peek_at = _unless_followed(reader, type(item)) if reader.owned and reader.backend is target else reader.peek
+            if reader.is_array and len(peeks) < _MAX_TYPES:
+                peeks[type(item)] = peek_at
+        if (values := peek_at(item)) is None:
             raise _UnfinishedError
         return values
 
@@ -82,6 +81,13 @@ def _reader(
             return None
 
     return read
+
+
+def _unless_followed(reader: Reader, kind: type) -> Callable[[Any], NDArray | None]:
+    """`reader.peek`, but None for an array that its framework has to stack itself."""
+    is_differentiated, trait = reader.backend._tape_hooks().is_differentiated, reader.backend._traits(kind).is_ordinary
+    is_ordinary = trait if callable(trait) else lambda x: True
+    return lambda x: reader.peek(x) if is_ordinary(x) and not is_differentiated(x) else None
 
 
 class _Stack(NamedTuple):

@@ -59,16 +59,13 @@ def map_items(x: Any, replace: Callable[[Any], Any], depth: int = 1) -> list[Any
     if depth > MAX_DIMS:
         raise _too_deep()
     return [
-        map_items(item, replace, depth + 1) if _is_row(item) else replace(item)
+        map_items(item, replace, depth + 1) if _may_be_row(type(item)) and _is_row(item) else replace(item)
         for item in (x if type(x) in _ROWS else listed(x))
     ]
 
 
 def _is_row(item: Any) -> bool:
-    kind: Any = type(item)
-    if kind in _ROWS or not _may_be_row(kind):
-        return kind in _ROWS
-    return issubclass(kind, SEQUENCES) or not (_protocols.has_protocol(item) or _registry.find(item))
+    return isinstance(item, SEQUENCES) or not (_protocols.has_protocol(item) or _registry.find(item))
 
 
 def _too_deep() -> UnsupportedArrayError:
@@ -123,7 +120,8 @@ def stack(x: Sequence[Any], rounds: bool = False, read: Callable[[Any], Any] = l
 def single(x: Any, rounds: bool = False) -> NDArray:
     """The array of a number or a string, which has no axes."""
     built = np.array(x)
-    return built if built.dtype.kind in "biufc" else stack([x], rounds).reshape(())
+    is_whole = built.dtype.kind in "biufc" or (built.dtype.kind == "U" and not _ends_in_zero(x))
+    return built if is_whole else stack([x], rounds).reshape(())
 
 
 def _as_numpy_would(x: Any) -> NDArray:
@@ -155,14 +153,20 @@ def _opened_error() -> UnsupportedArrayError:
 
 
 def _dtypes_of(items: Sequence[Any], kinds: Set[type]) -> frozenset[DType]:
-    fixed = {kind: _dtype_of_type(kind) for kind in kinds}  # type: ignore[arg-type]
-    dtypes = {dtype for dtype in fixed.values() if dtype is not None}
-    if varying := {kind for kind, dtype in fixed.items() if dtype is None}:
-        dtypes.update(map(_dtype_of, items if varying == kinds else (x for x in items if type(x) in varying)))
-    return frozenset(dtypes)
+    fixed, varying = _sort_types(frozenset(kinds))
+    if not varying:
+        return fixed
+    return fixed.union(map(_dtype_of, (x for x in items if type(x) in varying) if fixed else items))
 
 
 @functools.lru_cache(maxsize=1024)
+def _sort_types(kinds: frozenset[type]) -> tuple[frozenset[DType], frozenset[type]]:
+    """The dtypes of the types that have one, and the other types."""
+    dtypes = {kind: _dtype_of_type(kind) for kind in kinds}
+    varying = frozenset(kind for kind, dtype in dtypes.items() if dtype is None)
+    return frozenset(dtype for dtype in dtypes.values() if dtype is not None), varying
+
+
 def _dtype_of_type(kind: type) -> DType | None:
     """None if each instance has its own."""
     if issubclass(kind, np.generic):
@@ -212,7 +216,7 @@ def _checked(
 ) -> NDArray:
     """Look for what dtypes cannot tell: an integer that was rounded, a time out of range, a zero cut from text."""
     common = built.dtype
-    if common.kind in "mM" or (common.kind in "fc" and not rounds):
+    if common.kind in "mM" or (common.kind in "fc" and not rounds and dtypes != {common}):
         at_risk = [dtype for dtype in dtypes if _exactness.depends_on_values(common, dtype)]
         # Arrays are checked by vector operations anyway. For single numbers, the result may show that none is large.
         if at_risk and (common.kind in "mM" or kinds == {np.ndarray} or _exactness.may_hold_rounded_integers(built)):

@@ -74,18 +74,14 @@ class Arguments:
     def replace(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `arrays` in the places of what was found."""
         args, kwargs = list(self.args), dict(self.kwargs)
-        leaves = {key: list(tree.leaves) for key, tree in self._trees.items()}
-        values: dict[Key, Any] = {}
+        leaves: dict[Key, list[Any]] = {}
         for (key, position), array in zip(self.places, arrays, strict=True):
-            if key in leaves:
+            if key not in self._trees:
+                (args if type(key) is int else kwargs)[key] = array  # type: ignore[index]
+            else:
+                if key not in leaves:
+                    leaves[key] = list(self._trees[key].leaves)
                 leaves[key][position] = array
-            else:
-                values[key] = array
-        for key, tree in self._trees.items():
-            values[key] = tree.rebuild(leaves[key])
-        for key, value in values.items():
-            if isinstance(key, int):
-                args[key] = value
-            else:
-                kwargs[key] = value
+        for key, each in leaves.items():
+            (args if type(key) is int else kwargs)[key] = self._trees[key].rebuild(each)  # type: ignore[index]
         return args, kwargs

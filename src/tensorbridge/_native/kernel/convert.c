@@ -199,7 +199,8 @@ TB_SIMD static bool float32_to_float16(char *dst, const char *src, intptr_t n) {
         float block[512]; /* stays in the first-level cache */                            \
         for (intptr_t i = 0; i < n; i += 512) {                                           \
             intptr_t count = TB_MIN(512, n - i);                                          \
-            QUICKEST(name##_to_float32)((char *)block, src + i * sizeof(type), count);    \
+            if (QUICKEST(name##_to_float32)((char *)block, src + i * sizeof(type), count)) \
+                return true;                                                              \
             to_halves(dst + 2 * i, block, count);                                         \
         }                                                                                 \
         return false;                                                                     \
@@ -212,7 +213,20 @@ TB_SIMD TB_INLINE void to_halves(char *dst, const float *src, intptr_t n) {
     if (i < n) float32_to_float16(dst + 2 * i, (const char *)(src + i), n - i);
 }
 
+/* Rounds to odd, after which a second rounding, to fewer bits, gives what one would. NaNs are left to NumPy. */
+TB_INLINE float to_odd_float(uint64_t bits) {
+    const uint64_t dropped = (1u << 29) - 1;
+    bits = (bits | ((bits & dropped) + dropped)) & ~dropped;
+    double value;
+    memcpy(&value, &bits, 8);
+    return (float)value;
+}
+LOOP(QUICKEST(odd_to_float32), TB_SIMD, uint64_t, float, to_odd_float(x), x << 1 > 0xffe0000000000000u)
+
 SHORT_INTEGERS(DEFINE_TO_FLOAT16, )
+DEFINE_TO_FLOAT16(, int32, int32_t, ) /* an integer that a float rounds is infinite in float16 either way */
+DEFINE_TO_FLOAT16(, int64, int64_t, )
+DEFINE_TO_FLOAT16(, odd, double, )
 #endif
 
 #define LIST_CAST(a, b, ...) {#a, #b, false, BOTH(a##_to_##b)},
@@ -226,7 +240,8 @@ static const struct {
 #ifdef TB_VECTORS
     {"float16", "float32", false, {NULL, float16_to_float32}},
     {"float32", "float16", false, {NULL, float32_to_float16}},
-    SHORT_INTEGERS(LIST_TO_FLOAT16, )
+    {"float64", "float16", false, {NULL, odd_to_float16}},
+    SHORT_INTEGERS(LIST_TO_FLOAT16, ) LIST_TO_FLOAT16(, int32, ) LIST_TO_FLOAT16(, int64, )
 #endif
 };
 
