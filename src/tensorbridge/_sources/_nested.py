@@ -59,13 +59,16 @@ def map_items(x: Any, replace: Callable[[Any], Any], depth: int = 1) -> list[Any
     if depth > MAX_DIMS:
         raise _too_deep()
     return [
-        map_items(item, replace, depth + 1) if _may_be_row(type(item)) and _is_row(item) else replace(item)
+        map_items(item, replace, depth + 1) if _is_row(item) else replace(item)
         for item in (x if type(x) in _ROWS else listed(x))
     ]
 
 
 def _is_row(item: Any) -> bool:
-    return isinstance(item, SEQUENCES) or not (_protocols.has_protocol(item) or _registry.find(item))
+    kind: Any = type(item)
+    if not _may_be_row(kind):
+        return False
+    return issubclass(kind, SEQUENCES) or not (_protocols.has_protocol(item) or _registry.find(item))
 
 
 def _too_deep() -> UnsupportedArrayError:
