@@ -67,6 +67,7 @@ nav:
       - devices.md
       - prefetch.md
       - watch.md
+      - prediction.md
       - Avoid waits: sync.md
   - Differentiating:
       - gradients.md
