@@ -13,7 +13,7 @@ from .._core._options import OptionArguments
 from .._plan import _loans
 from .._runtime import _executor
 from .._runtime._cache import Request, request_at, request_for
-from .._runtime._steps import Job
+from .._runtime._steps import Job, prepare
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,7 +52,7 @@ class _Loan(contextlib.ContextDecorator):
 
 def _prepare(x: Any, request: Request) -> Job:
     _loans.check_options(request.options)
-    job = _executor.prepare(x, request.variant(writable=None, copy=request.options.copy or None))
+    job = prepare(x, request.variant(writable=None, copy=request.options.copy or None))
     view, info = job.view, job.view.info
     is_assignable = view.backend._storage_hooks().is_assignable(view.array, info.access)
     _loans.check_loan(info, is_assignable, job.recipe, job.target.capabilities)

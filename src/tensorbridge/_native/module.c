@@ -124,7 +124,7 @@ static PyMethodDef functions[] = {
     {"copy_down", FAST(copy_down), "The same, for _driver.copy_down."},
     {"show_call", show_call, METH_O, "Set what Converter.__call__ looks like, without changing what a call does."},
     {"frames_are_watched", are_frames_watched, METH_NOARGS, "Whether something has hooked the running of frames."},
-    {"flatten_plain", flatten_plain, METH_VARARGS, "flatten_plain(tree, leaf types, depth limit)."},
+    {"flatten_plain", flatten_plain, METH_VARARGS, "flatten_plain(tree, leaf types, openers, depth limit)."},
     {"fill_plain", fill_plain, METH_VARARGS, "fill_plain(skeleton, leaves): the tree."},
     {"hook_buffer", hook_buffer, METH_VARARGS, "hook_buffer(type, callback or None): whether it could."},
     {"vectors", vectors, METH_NOARGS, "The vector instructions that the copy uses on this CPU, or None."},

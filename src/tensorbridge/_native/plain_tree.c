@@ -1,10 +1,9 @@
-/* Flattens trees of plain dicts, lists, tuples and known leaves. Anything else is left to optree. */
+/* Flattens trees whose containers and leaves are all of known types. Any other is left to Python. */
 #include "accelerator.h"
 
 typedef struct {
     PyObject *leaves;
-    PyObject *leaf_types, *shared; /* NULL when filling */
-    PyTypeObject *last_leaf_type;
+    PyObject *leaf_types, *openers, *shared; /* NULL when filling */
     Py_ssize_t next;
     long limit, height;
 } walk;
@@ -12,8 +11,7 @@ typedef struct {
 /* NULL without an exception: the tree is not plain. */
 static PyObject *map_leaf(walk *w, PyObject *x) {
     if (!w->leaf_types) return Py_XNewRef(PyList_GetItem(w->leaves, w->next++));
-    if (Py_TYPE(x) != w->last_leaf_type && PySet_Contains(w->leaf_types, (PyObject *)Py_TYPE(x)) != 1) return NULL;
-    w->last_leaf_type = Py_TYPE(x);
+    if (PySet_Contains(w->leaf_types, (PyObject *)Py_TYPE(x)) != 1) return NULL;
     return PyList_Append(w->leaves, x) == 0 ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -25,12 +23,11 @@ static bool is_first_sight(walk *w, PyObject *x) {
     return is_new;
 }
 
-/* A copy of the containers with each leaf replaced. Each is copied first, so nothing can change under us. */
-static PyObject *map_tree(walk *w, PyObject *x, long depth) {
-    bool is_dict = PyDict_CheckExact(x), is_tuple = PyTuple_CheckExact(x);
-    if (!is_dict && !is_tuple && !PyList_CheckExact(x)) return map_leaf(w, x);
-    if (depth > w->limit || (w->shared && PyObject_Length(x) && !is_first_sight(w, x))) return NULL;
-    w->height = TB_MAX(w->height, depth);
+static PyObject *map_tree(walk *w, PyObject *x, long depth);
+
+/* Each container is copied first, so nothing can change under us. */
+static PyObject *map_children(walk *w, PyObject *x, long depth) {
+    bool is_dict = PyDict_CheckExact(x);
     PyObject *copy = is_dict ? PyDict_Copy(x) : PySequence_List(x), *key, *child;
     for (Py_ssize_t at = 0; copy && is_dict && PyDict_Next(copy, &at, &key, &child);) {
         PyObject *mapped = map_tree(w, child, depth + 1);
@@ -41,7 +38,24 @@ static PyObject *map_tree(walk *w, PyObject *x, long depth) {
         PyObject *mapped = map_tree(w, PyList_GET_ITEM(copy, i), depth + 1);
         if (!mapped || PyList_SetItem(copy, i, mapped) < 0) Py_CLEAR(copy);
     }
-    if (copy && is_tuple) Py_SETREF(copy, PyList_AsTuple(copy));
+    return copy;
+}
+
+/* A copy of the containers with each leaf replaced. One that is not plain becomes slice(keys, children, rebuild). */
+static PyObject *map_tree(walk *w, PyObject *x, long depth) {
+    bool is_plain = PyDict_CheckExact(x) || PyTuple_CheckExact(x) || PyList_CheckExact(x);
+    PyObject *opener = !is_plain && w->openers ? PyDict_GetItem(w->openers, (PyObject *)Py_TYPE(x)) : NULL;
+    PySliceObject *opened = !w->openers && PySlice_Check(x) ? (PySliceObject *)x : NULL;
+    if (!is_plain && !opener && !opened) return map_leaf(w, x);
+    if (depth > w->limit || (w->shared && (opener || PyObject_Length(x)) && !is_first_sight(w, x))) return NULL;
+    w->height = TB_MAX(w->height, depth);
+    PyObject *node = opener ? PyObject_CallOneArg(opener, x) : NULL, *copy = NULL;
+    if (!opener) copy = map_children(w, opened ? opened->stop : x, depth);
+    else if (node && node != Py_None) copy = map_children(w, PyTuple_GET_ITEM(node, 1), depth);
+    if (copy && opener) Py_SETREF(copy, PySlice_New(PyTuple_GET_ITEM(node, 0), copy, PyTuple_GET_ITEM(node, 2)));
+    if (copy && opened) Py_SETREF(copy, PyObject_CallOneArg(opened->step, copy));
+    if (copy && PyTuple_CheckExact(x)) Py_SETREF(copy, PyList_AsTuple(copy));
+    Py_XDECREF(node);
     return copy;
 }
 
@@ -49,7 +63,7 @@ static PyObject *map_tree(walk *w, PyObject *x, long depth) {
 PyObject *flatten_plain(PyObject *module, PyObject *args) {
     walk w = {0};
     PyObject *tree;
-    if (!PyArg_ParseTuple(args, "OO!l", &tree, &PySet_Type, &w.leaf_types, &w.limit)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO!O!l", &tree, &PySet_Type, &w.leaf_types, &PyDict_Type, &w.openers, &w.limit)) return NULL;
     w.leaves = PyList_New(0), w.shared = PySet_New(NULL);
     PyObject *skeleton = w.leaves && w.shared ? map_tree(&w, tree, 1) : NULL;
     PyObject *result = skeleton ? Py_BuildValue("ONl", w.leaves, skeleton, w.height) : NULL;

@@ -55,8 +55,6 @@ def _convert(x: Any, to: Any, given: dict[str, Any]) -> Any:
 
 
 def _dispatch(x: Any, to: Any, given: dict[str, Any]) -> Any:
-    if not _compilers.is_loaded():
-        return _executor.convert(x, request_for(to, given))
     traced = _compilers.trace(x, to, given) if _compilers.is_tracing() else None
     return _compilers.call_uncompiled(_convert, x, to, given) if traced is None else traced
 

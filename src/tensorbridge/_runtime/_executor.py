@@ -21,8 +21,7 @@ from ._cache import Request
 from ._pending import Finished, Pending
 from ._pending import Locate as Locate
 from ._sparse import Converting, Densifying, open_sparse
-from ._steps import Job
-from ._steps import prepare as prepare
+from ._steps import Job, prepare
 
 
 class _Kept(NamedTuple):

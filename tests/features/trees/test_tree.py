@@ -221,3 +221,24 @@ def test_mixed_sources_and_an_example_as_the_target(target):
     tree = [*(make(name, A) for name in BACKENDS), np.float32(1), memoryview(A)]
     for _ in range(2):
         assert {kind_of(leaf) for leaf in bridge.convert_tree(tree, make(target, B))} == {target}
+
+
+def test_containers_of_known_types_are_walked_as_they_were_at_first():
+    Pair = collections.namedtuple("Pair", "a b")
+    Record = dataclasses.make_dataclass("Record", ["pair", "rest"])
+    Settings = dataclasses.make_dataclass("Settings", ["width"])
+    settings, shared = Settings(3), Pair(np.ones(1), "text")
+    for _ in range(3):
+        tree = Record(Pair(np.zeros(2), [np.ones(3)]), collections.OrderedDict(z=settings, a=np.arange(2.0)))
+        result = bridge.convert_tree(tree, "numpy", dtype="int8")
+        assert (type(result), type(result.pair), list(result.rest)) == (Record, Pair, ["z", "a"])
+        assert result.rest["z"] is settings and result.pair.b[0].tolist() == [1, 1, 1]
+        assert {x.dtype.name for x in (result.pair.a, result.pair.b[0], result.rest["a"])} == {"int8"}
+        tree.pair.b[0] = np.ones(3)[::-1]
+        with pytest.raises(bridge.CopyRequiredError, match=r"tree\.pair\.b\[0\]"):
+            bridge.convert_tree(tree, "numpy", order="C", copy=False)
+        twice = bridge.convert_tree([shared, shared], "numpy", copy=True)
+        assert twice[0] is twice[1] is not shared
+        tree.rest = tree
+        with pytest.raises(bridge.UnsupportedArrayError, match="cycle"):
+            bridge.convert_tree(tree, "numpy")

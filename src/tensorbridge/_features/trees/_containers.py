@@ -15,6 +15,7 @@ import optree
 from ..._core._errors import UnsupportedArrayError
 from ..._core._hooks import TreeNode
 from ..._core._text import type_name
+from ..._sources import is_array
 from ..._sources._sparse import matrix_backend
 from ...backends import _registry
 
@@ -44,6 +45,8 @@ _PLAIN: dict[type, Opener] = {
 }
 _openers: dict[type, Opener] = {}  # of containers only: any other type may yet be registered as one
 _only_for: dict[type, str] = {}  # the one framework whose arrays a container can hold
+# For the accelerator, which borrows them, so none is ever removed or replaced: those that are the same for every target.
+known_openers: dict[type, Callable[[Any], TreeNode | None]] = {collections.OrderedDict: _open_dict}
 
 
 def open_container(x: Any, target: str | None = None) -> TreeNode | None:
@@ -61,10 +64,16 @@ def open_container(x: Any, target: str | None = None) -> TreeNode | None:
         if (opener := _choose_opener(x)) is None:
             return None
         _openers[kind] = opener
+        if kind not in _only_for and len(known_openers) < _MAX_TYPES:
+            known_openers.setdefault(kind, lambda x: None if is_array(x) else _open_sparingly(opener, x))
     if target is not None and _only_for.get(kind, target) != target:
         return _open_dict(x.to_dict())
+    return _open_sparingly(opener, x)
+
+
+def _open_sparingly(opener: Opener, x: Any) -> TreeNode:
+    """A configuration object or a shape has nothing to convert, and may not survive being rebuilt."""
     keys, children, rebuild = opener(x)
-    # A configuration object or a shape has nothing to convert, and may not survive being rebuilt.
     return keys, children, lambda new: x if all(map(operator.is_, new, children)) else rebuild(new)
 
 

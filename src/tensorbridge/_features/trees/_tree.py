@@ -2,7 +2,7 @@
 
 optree walks plain dicts, lists and tuples. Any other container, and any that is met a second time, is
 left as a leaf for `_Walk` to open. That is what finds cycles, and keeps shared subtrees linear.
-The accelerator takes the commonest case first: plain containers that hold only familiar arrays.
+The accelerator takes the commonest case first: containers and arrays whose types have all been met before.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ..._core._errors import BridgeError, UnsupportedArrayError
 from ..._native import accelerator
 from ..._runtime._executor import ATOMS
 from ..._sources import is_array, reader_of
-from ._containers import Attribute, open_container
+from ._containers import Attribute, known_openers, open_container
 
 Path = tuple[Any, ...]
 MAX_DEPTH = 200
@@ -34,9 +34,17 @@ class _Skeleton(NamedTuple):
     def unflatten(self, leaves: list[Any]) -> Any:
         return accelerator.fill_plain(self.containers, leaves)
 
-    def paths(self) -> list[tuple[Any, ...]]:
-        paths, numbers, _ = optree.tree_flatten_with_path(self.unflatten(list(range(self.leaf_count))))
-        return [path for _, path in sorted(zip(numbers, paths, strict=True))]
+    def paths(self) -> list[Path]:
+        return list(_leaf_paths(self.containers, ()))
+
+
+def _leaf_paths(x: Any, prefix: Path) -> Iterator[Path]:
+    if x is None:
+        yield prefix
+        return
+    items = x.items() if type(x) is dict else zip(x.start, x.stop, strict=True) if type(x) is slice else enumerate(x)
+    for key, child in items:
+        yield from _leaf_paths(child, (*prefix, key))
 
 
 class _Node(NamedTuple):
@@ -87,7 +95,7 @@ class _Walk:
     def _walk_children(
         self, keys: Sequence[Any], children: Sequence[Any], rebuild: Callable[[list[Any]], Any], depth: int
     ) -> _Node:
-        plain = accelerator and accelerator.flatten_plain(children, _known_leaf_types, MAX_DEPTH - depth)
+        plain = accelerator and accelerator.flatten_plain(children, _known_leaf_types, {}, MAX_DEPTH - depth)
         if not plain:
             return self._walk_unknown(keys, children, rebuild, depth)
         leaves, skeleton, height = plain
@@ -149,7 +157,7 @@ class FlatTree:
 
     def __init__(self, tree: Any, target: str | None = None) -> None:
         self._root: _Node | None = None  # for a tree that is neither plain nor a single leaf
-        plain = accelerator and accelerator.flatten_plain(tree, _known_leaf_types, MAX_DEPTH)
+        plain = accelerator and accelerator.flatten_plain(tree, _known_leaf_types, known_openers, MAX_DEPTH)
         self.leaves: list[Any]
         self._containers: Any
         self.leaves, self._containers, _ = plain or ([tree], None, 0)
