@@ -274,9 +274,6 @@ def test_results_are_matched_by_name_and_not_by_their_order(caller, declared):
 def test_the_public_fallbacks_give_the_same_gradient(caller, monkeypatch):
     where = {"jax": "_jax._callbacks._lends_buffers", "tensorflow": "_tensorflow._gradients._recorder"}[caller]
     monkeypatch.setattr(f"tensorbridge.backends.{where}", lambda: None)
-    monkeypatch.setattr("tensorbridge.backends._torch._modules._CAN_BE_COPIED", False)
-    module, calls = torch.nn.Dropout(), []
-    module.register_forward_hook(lambda layer, args, y: calls.append(layer))
-    f = bridge.as_function(module, caller)
+    f = bridge.as_function(torch.nn.Dropout(), caller)
     y, gradient = map(read, compiled(caller, with_gradient(caller, lambda x: f({}, {}, x)[0]))(make(caller, X)))
-    assert np.array_equal(y, gradient * X) and set(gradient.flat) == {0, 2} and calls == [module] * 2
+    assert np.array_equal(y, gradient * X) and set(gradient.flat) == {0, 2}

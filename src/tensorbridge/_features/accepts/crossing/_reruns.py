@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from ...._core import _dtypes
 from ...._core._autodiff import Autodiff
 from ...._core._dtypes import NDArray
 from ...._core._imports import load
+
+# True in a sample run or a rerun. as_function reads it, to throw away what such a run does to a module's Python state.
+will_roll_back = contextvars.ContextVar("will_roll_back", default=False)
 
 
 class RandomState(NamedTuple):
@@ -82,6 +86,7 @@ def on_trial(autodiff: Autodiff | None, is_pure: bool) -> Iterator[tuple[RandomS
 def replay_and_roll_back(autodiff: Autodiff | None, is_pure: bool, first: Start | None = None) -> Iterator[None]:
     """The block draws what the `first` run drew, and leaves no change behind."""
     with on_trial(autodiff, is_pure) as (_, undo):
+        token = will_roll_back.set(True)
         try:
             if first is not None:
                 first.random.restore(autodiff)
@@ -89,6 +94,7 @@ def replay_and_roll_back(autodiff: Autodiff | None, is_pure: bool, first: Start 
                     first.rewind()
             yield
         finally:
+            will_roll_back.reset(token)
             undo()
 
 
