@@ -80,6 +80,8 @@ def _finish(recipe: Recipe, facts: Facts, target: Capabilities, options: Options
         steps = ["locate"]
     # Immutable arrays over one memory may only be equal constants.
     ties = state.located and state.access != "immutable" and not (keeps or state.obstacle or options.in_background)
+    # A framework's own copy carries more than the memory: a gradient, a tangent, or a subclass's mask or unit.
+    ties = ties and not (recipe.route == "native" and (state.traced or state.access == "autograd"))
     own_dtype = dtype is facts.dtype and options.dtype is None and not _is_held_number(target, facts.dtype)
     return recipe._replace(
         steps=tuple(steps),

@@ -45,7 +45,7 @@ _PLAIN: dict[type, Opener] = {
 }
 _openers: dict[type, Opener] = {}  # of containers only: any other type may yet be registered as one
 _only_for: dict[type, str] = {}  # the one framework whose arrays a container can hold
-# For the accelerator, which borrows them, so none is ever removed or replaced: those that are the same for every target.
+# The openers that serve every target. The accelerator borrows them, so none is ever removed or replaced.
 known_openers: dict[type, Callable[[Any], TreeNode | None]] = {collections.OrderedDict: _open_dict}
 
 
