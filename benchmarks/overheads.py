@@ -1,7 +1,8 @@
-"""What importing, the policy and `accepts` cost, and what `fetch` saves."""
+"""What importing, the policy and `accepts` cost, and what `fetch` and `deferred` save."""
 
 from __future__ import annotations
 
+import functools
 import runpy
 import subprocess
 import sys
@@ -61,14 +62,20 @@ def calls() -> None:
     table(["Cost", "Added"], rows)
 
 
-def fetching() -> None:
-    assert LOOP["train_blocking"](20) == LOOP["train_fetching"](20)
-    timings = measure({name: lambda name=name: LOOP[f"train_{name}"](100) for name in ("blocking", "fetching")})
-    table(
-        ["100 steps of the example", "s"], [[name, f"{t.seconds:.2f} ± {t.spread:.2f}"] for name, t in timings.items()]
-    )
+def logging_a_loss() -> None:
+    loops = {"float": LOOP["train_blocking"], "fetch": LOOP["train_fetching"], "deferred": LOOP["train_deferred"]}
+    assert loops["float"](20) == loops["fetch"](20) == loops["deferred"](20)
+    timings = measure({name: functools.partial(loop, 100) for name, loop in loops.items()})
+    rows = [[f"`{name}`", f"{t.seconds:.2f} ± {t.spread:.2f}"] for name, t in timings.items()]
+    table(["100 steps of the example, logging with", "s"], rows)
+
+    with bridge.deferred(float) as log:
+        names = {**NAMES, "x": LOOP["jnp"].ones(()).block_until_ready(), "log": log}
+        reads = {"float": "float(x)", "fetch": "bridge.fetch(x, scalars=True).result()", "deferred": "log(x)"}
+        rows = [[f"`{name}`", f"{t.seconds * 1e6:.1f}"] for name, t in measure(reads, names).items()]
+    table(["A finished JAX scalar, read with", "us"], rows)
 
 
 if __name__ == "__main__":
     calls()
-    fetching()
+    logging_a_loss()

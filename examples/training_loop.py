@@ -1,7 +1,7 @@
 """A JAX training loop on scikit-learn's digits that logs its loss each step, with or without a stall.
 
-tensorbridge watch examples/training_loop.py            # names the line that stalls
-tensorbridge watch examples/training_loop.py --fetch    # the same losses, and nothing to name
+tensorbridge watch examples/training_loop.py               # names the line that stalls
+tensorbridge watch examples/training_loop.py --deferred    # the same losses, and nothing to name
 """
 
 import argparse
@@ -56,7 +56,17 @@ def train_blocking(steps):
     return losses
 
 
+def train_deferred(steps):
+    layers, losses = initial_layers(), []
+    with bridge.deferred(losses.append) as log:
+        for x, labels in batches(steps):
+            layers, loss = step(layers, x, labels)
+            log(loss)
+    return losses
+
+
 def train_fetching(steps):
+    """The same with futures, for a program that decides itself when to read them."""
     layers, losses = initial_layers(), []
     for x, labels in batches(steps):
         layers, loss = step(layers, x, labels)
@@ -66,10 +76,11 @@ def train_fetching(steps):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--fetch", action="store_true")
+    parser.add_argument("--deferred", dest="train", action="store_const", const=train_deferred, default=train_blocking)
+    parser.add_argument("--fetch", dest="train", action="store_const", const=train_fetching)
     parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
     started = time.perf_counter()
-    losses = (train_fetching if arguments.fetch else train_blocking)(arguments.steps)
+    losses = arguments.train(arguments.steps)
     print(f"first loss {losses[0]!r}, last {losses[-1]!r}, sum {sum(losses)!r}")
     print(f"{arguments.steps} steps in {time.perf_counter() - started:.2f} s")

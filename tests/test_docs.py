@@ -142,8 +142,8 @@ def test_examples(example, words):
 
 @pytest.mark.once
 @EVERYTHING
-def test_watch_names_the_stall_and_fetch_removes_it():
+def test_watch_names_the_stall_and_deferred_removes_it():
     command = ["-m", "tensorbridge", "watch", "--fail-on-sync", ROOT / "examples/training_loop.py", "--steps", "40"]
-    stalled, smooth = run_python(arguments=command, status=3), run_python(arguments=[*command, "--fetch"])
+    stalled, smooth = run_python(arguments=command, status=3), run_python(arguments=[*command, "--deferred"])
     assert "losses.append(float(loss))" in stalled.stderr and "0 implicit syncs" in smooth.stderr
     assert stalled.stdout.splitlines()[0] == smooth.stdout.splitlines()[0]

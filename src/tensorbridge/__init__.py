@@ -61,6 +61,7 @@ __all__ = [
     "convert",
     "convert_tree",
     "copy_into",
+    "deferred",
     "describe",
     "dtype_for",
     "empty",
@@ -87,6 +88,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import bench as bench
     from . import testing as testing
+    from ._features._deferred import deferred
     from ._features._describe import describe, dtype_for
     from ._features._fetch import fetch, is_ready, wait
     from ._features._prefetch import prefetch
@@ -105,6 +107,7 @@ else:
         "as_module": "._features.models._as_module",
         "convert_tree": "._features.trees._convert_tree",
         "copy_into": "._features.copying._copy_into",
+        "deferred": "._features._deferred",
         "describe": "._features._describe",
         "dtype_for": "._features._describe",
         "fetch": "._features._fetch",

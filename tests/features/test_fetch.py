@@ -150,3 +150,15 @@ def test_a_callback_that_exits_does_not_stop_later_fetches(backend):
         assert bridge.fetch(oracle.pending({backend!r})).result(timeout=60) == 3
     """)
     assert "SystemExit" in done.stderr
+
+
+def test_a_future_that_was_finished_from_the_start_is_like_any_other():
+    futures, called = [bridge.fetch(np.int8(n), scalars=True) for n in range(2)], []
+    assert concurrent.futures.wait(futures).done == set(concurrent.futures.as_completed(futures)) == set(futures)
+    futures[1].add_done_callback(called.append)
+    assert called == futures[1:] and not futures[1].cancel() and futures[1].exception() is None
+
+    async def main():
+        return await futures[1]
+
+    assert asyncio.run(main()) == 1 and "returned int" in repr(futures[0])

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="nee
 
 
 @pytest.mark.parametrize("count", [200, pytest.param(2000, marks=[pytest.mark.once, pytest.mark.release])])
-@pytest.mark.parametrize("loop", ["prefetch", "fetch_worker", pytest.param("fetch", marks=needs("jax"))])
+@pytest.mark.parametrize("loop", ["prefetch", "fetch_worker", "deferred", pytest.param("fetch", marks=needs("jax"))])
 def test_a_tight_loop(loop, count):
     done = run_python(arguments=[ROOT / "tests/isolated/interrupts.py", loop, count], JAX_PLATFORMS="cpu")
     assert done.stdout == f"{count} interrupts\n" and "Traceback" not in done.stderr

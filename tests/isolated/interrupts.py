@@ -15,6 +15,7 @@ import numpy as np
 
 import tensorbridge as bridge
 from tensorbridge._features import _fetch_worker
+from tensorbridge._runtime import _events
 
 HANG_SECONDS = 60
 SENDER = """
@@ -52,6 +53,17 @@ def fetch():
     return turn
 
 
+def deferred():
+    def turn():
+        seen = []
+        with bridge.deferred(seen.append, to="numpy", max_pending=2) as log:
+            for row in ROWS:
+                log(row[::-1])
+        assert [row[1] for row in seen] == [0, 2, 4, 6, 8, 10]
+
+    return turn
+
+
 def fetch_worker():
     """With no array to wait for, nearly every interrupt lands in the hand-over between the threads."""
     _fetch_worker.MAX_PENDING_FETCHES = 2
@@ -80,6 +92,7 @@ def main(turn, count):
             except KeyboardInterrupt:
                 pass
             assert all(each.exc_type is KeyboardInterrupt for each in swallowed), swallowed
+            assert not _events.state.quiet, "the policy and the watches would be off for good"
             swallowed.clear()
             turn()
     for thread in threading.enumerate():

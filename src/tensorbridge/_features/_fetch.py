@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -10,8 +12,8 @@ import numpy as np
 from .._core._errors import BridgeError, check_choice
 from .._core._options import Unsupported
 from .._core._protocol import Backend
-from .._runtime import _events, _executor
-from .._runtime._cache import request_at
+from .._runtime import _events, _executor, _sites
+from .._runtime._cache import Request, request_at, request_for, requests
 from .._runtime._compilers import call_uncompiled
 from .._sources._sparse import adapter_of
 from ..backends import _registry
@@ -55,12 +57,17 @@ def fetch(tree: dict[_Key, _Leaf], /, *, scalars: Literal[False] = False) -> Fet
 @overload
 def fetch(tree: list[_Leaf], /, *, scalars: Literal[False] = False) -> Fetched[list[NDArray[Any]]]: ...
 @overload
-def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched[Any]: ...
-def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "raise") -> Fetched[Any]:
+def fetch(
+    tree: Any, /, *, to: Any = "numpy", scalars: bool = False, unsupported: Unsupported = "raise"
+) -> Fetched[Any]: ...
+def fetch(
+    tree: Any, /, *, to: Any = "numpy", scalars: bool = False, unsupported: Unsupported = "raise"
+) -> Fetched[Any]:
     """Start bringing `tree` to the host, and return a future of it with NumPy arrays for leaves.
 
-    With `scalars`, arrays that have no axes arrive as Python numbers. With unsupported="keep", those
-    that NumPy cannot hold, such as random keys, stay as they are.
+    With `to`, the leaves are another framework's arrays, on the host and without gradients. With `scalars`, arrays
+    that have no axes arrive as Python numbers. With unsupported="keep", those that NumPy or `to` cannot hold, such as
+    random keys, are not converted.
 
     The values are those as of this call, even if a source is then updated in place or donated. The
     future is a `concurrent.futures.Future` that can also be awaited, and it carries any error in the
@@ -68,38 +75,73 @@ def fetch(tree: Any, /, *, scalars: bool = False, unsupported: Unsupported = "ra
     """
     check_choice("scalars", scalars, (False, True))
     check_choice("unsupported", unsupported, ("raise", "keep"))
-    return call_uncompiled(_fetch, tree, scalars, unsupported)
+    return call_uncompiled(_fetch, tree, to, scalars, unsupported)
 
 
-def _fetch(tree: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
-    flat = FlatTree(tree, "numpy")
+def _fetch(tree: Any, to: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
+    return start_fetch(tree, host_request(to, unsupported), scalars, unsupported, "fetch")
+
+
+def host_request(to: Any, unsupported: str) -> Request | None:
+    """The request that hands fetched NumPy arrays on to `to`. None if that is NumPy."""
+    if type(to) is str and to == "numpy":
+        return None
+    request = request_for(to, {"device": "cpu", "donate": True, "unsupported": unsupported})
+    return None if request.backend.name == "numpy" else request.variant(in_tree=True)
+
+
+def _snapshot_request(unsupported: str) -> Request:
     request = request_at("numpy", {}).variant(copy=True, unsupported=unsupported, in_background=True)
-    warn_of_unopened(flat, request, "fetch")
+    return requests.setdefault(("fetch", unsupported), request)
+
+
+def start_fetch(tree: Any, target: Request | None, scalars: bool, unsupported: str, op: str) -> Fetched[Any]:
+    """`fetch` with its options checked, for the call named `op`.
+
+    Every array comes to NumPy first. So a result is finished, plain and its own, wherever the source was.
+    """
+    flat = FlatTree(tree, "numpy" if target is None else target.backend.name)
+    request = requests.get(("fetch", unsupported)) or _snapshot_request(unsupported)
+    locate = functools.partial(_locate, flat, op)
+    warn_of_unopened(flat, request, op)
     try:
-        pending = _executor.start(flat.leaves, request, functools.partial(_locate, flat), "fetch")
+        pending = _executor.start(flat.leaves, request, locate, op)
     except BridgeError:
         raise
     except Exception as error:  # the computation had already failed
         future: Fetched[Any] = Fetched()
         future.set_exception(error)
         return future
+    hand_on = None if target is None else _handing_on(target, locate, op)
 
     def finish() -> Any:
         values = pending.finish()
         if scalars:
             values = [x.item() if type(x) is np.ndarray and x.ndim == 0 else x for x in values]
-        return flat.rebuild(values)
+        return flat.rebuild(values if hand_on is None else hand_on(values))
 
     if pending.nbytes is None:
-        future = Fetched()
-        future.set_result(finish())
-        return future
+        return Fetched.of(finish())
     flat.leaves[:] = [None] * len(flat.leaves)  # the sources are no longer needed
     _events.note_asynchronous()
     return submit(pending.nbytes, finish)
 
 
-def _locate(flat: FlatTree, error: BridgeError, n: int) -> BridgeError:
+def _handing_on(target: Request, locate: _executor.Locate, op: str) -> Callable[[list[Any]], list[Any]]:
+    """A function that converts the NumPy arrays in a list, on any thread, with this one's settings and policy."""
+    settings, context = target.backend._background_hooks().settings(None), contextvars.copy_context()
+    context.run(_sites.act_for_caller)
+
+    def hand_on(values: list[Any]) -> list[Any]:
+        fetched = [x if type(x) is np.ndarray else None for x in values]
+        with settings, _events.Quiet():
+            results = wait(_executor.start(fetched, target, locate, op).finish())
+        return [x if result is None else result for x, result in zip(values, results, strict=True)]
+
+    return lambda values: context.run(hand_on, values)
+
+
+def _locate(flat: FlatTree, op: str, error: BridgeError, n: int) -> BridgeError:
     if adapter_of(flat.leaves[n]) is not None:
         error.args = (_SPARSE_REFUSAL,)
-    return flat.locate(error, n)
+    return flat.locate(error, n, "tree" if op == "fetch" else "arguments")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import collections
 import os
 import threading
@@ -20,12 +21,28 @@ _LINGER_SECONDS = 0.05
 _Result = TypeVar("_Result")
 
 
+def _finished_state() -> dict[str, Any]:
+    future: Future[None] = Future()
+    future.set_result(None)
+    return vars(future)
+
+
+_FINISHED = _finished_state()
+
+
 class Fetched(Future[_Result]):
     """A future that can also be awaited."""
 
     def __init__(self) -> None:
         super().__init__()
         self._condition = _threads.Condition()  # or Ctrl-C in `result` could lock the worker out
+
+    @classmethod
+    def of(cls, result: _Result) -> Fetched[_Result]:
+        """A finished future. Nobody waits on one, so a lock can stand in for the condition, which is slow to make."""
+        future = cls.__new__(cls)
+        future.__dict__ = {**_FINISHED, "_condition": _thread.RLock(), "_waiters": [], "_result": result}
+        return future
 
     def __await__(self) -> Generator[Any, None, _Result]:
         import asyncio

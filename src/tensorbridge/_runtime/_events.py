@@ -55,22 +55,19 @@ class RawEvent(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    quiet = False
+    def __init__(self) -> None:
+        self.lock: Any = threading.RLock()
+
+    quiet = property(lambda self: self.lock._is_owned())
 
 
 observers: list[Any] = []
 state = _ThreadState()
 
 
-class Quiet:
-    """Inside, nested calls are neither recorded nor policed. Entering says whether this is outermost."""
-
-    def __enter__(self) -> bool:
-        self._before, state.quiet = state.quiet, True
-        return not self._before
-
-    def __exit__(self, *exception: object) -> None:
-        state.quiet = self._before
+def Quiet() -> Any:
+    """A block in which nested calls are neither recorded nor policed. It is a lock, so Ctrl-C cannot skip its end."""
+    return state.lock
 
 
 def locate(backend: str) -> list[tuple[Any, Any]]:

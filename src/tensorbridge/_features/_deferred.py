@@ -1,0 +1,123 @@
+"""Calling a function later, once the values of its arguments have reached the host."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .._core._errors import InvalidArgumentError, check_choice
+from .._core._imports import load
+from .._core._options import Unsupported
+from .._core._text import type_name
+from .._runtime._compilers import call_uncompiled
+from ._fetch import host_request, start_fetch
+from ._fetch_worker import Fetched
+
+
+class deferred:
+    """A stand-in for `function` that does not wait for its arguments, for use in a ``with`` block.
+
+    ```python
+    with bridge.deferred(print) as log:
+        for step, batch in enumerate(batches):
+            log(step, train_step(batch))
+    ```
+
+    Each call takes a snapshot of its arrays, as `fetch` does, and returns at once. `function` is called once they have
+    arrived: during a later call, in `flush` or at the end of the block, on the thread that is doing that, and in order.
+    An error from the computation or from `function` is raised there too. No call is lost when the block is left by an
+    exception.
+
+    Args:
+        function: Gets Python numbers for arrays that have no axes, and NumPy arrays for the others. What it returns is
+            dropped.
+        to: A framework. `function` then gets every array as one of that framework's, on the host.
+        max_pending: A call waits for the oldest when more than this many are outstanding.
+        unsupported: With "keep", arrays that cannot be converted are passed as they are.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        /,
+        *,
+        to: Any = None,
+        max_pending: int = 64,
+        unsupported: Unsupported = "raise",
+    ) -> None:
+        if not callable(function):
+            raise InvalidArgumentError(f"a {type_name(function)} cannot be deferred. Pass a function, such as print.")
+        if inspect.iscoroutinefunction(function):
+            raise InvalidArgumentError("nothing would await a deferred coroutine. Use `await fetch(tree)` inside it.")
+        if type(max_pending) is not int or max_pending < 1:
+            raise InvalidArgumentError(f"max_pending={max_pending!r} is not allowed. Pass a whole number, 1 or more.")
+        check_choice("unsupported", unsupported, ("raise", "keep"))
+        self._function, self._max_pending, self._unsupported = function, max_pending, unsupported
+        self._target, self._scalars = host_request("numpy" if to is None else to, unsupported), to is None
+        self._calls: collections.deque[Fetched[dict[Any, Any]]] = collections.deque()
+        self._lock = threading.RLock()  # held in `with` blocks alone, which Ctrl-C cannot leave locked
+        self._is_open = self._is_calling = False
+
+    def __enter__(self) -> deferred:
+        if self._is_open:
+            raise InvalidArgumentError("this deferred is already in use. Make another with deferred() to nest them.")
+        self._is_open = True
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        """Queue a call of the function, and make the earlier ones whose values have arrived."""
+        call_uncompiled(self._defer, args, kwargs)
+
+    def flush(self) -> None:
+        """Wait for all the calls so far, and make them. No policy objects to this wait."""
+        call_uncompiled(self._call_all_but, 0)
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        errors = []
+        try:
+            with self._lock:
+                while self._calls and not self._is_calling:
+                    try:
+                        self.flush()
+                    except Exception as error:
+                        errors.append(error)
+        finally:
+            self._is_open = False
+        # Only one exception can leave the block, and the first is the likeliest cause of the rest.
+        if hidden := errors[kind is None :]:
+            message = "%d more deferred calls failed as the block ended. The first:"
+            load("logging").getLogger("tensorbridge").error(message, len(hidden), exc_info=hidden[0])
+        if errors and kind is None:
+            raise errors[0]
+
+    def _defer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = dict([*enumerate(args), *kwargs.items()])  # one dict, so that an error's path names the argument
+        with self._lock:
+            if not self._is_open:
+                raise InvalidArgumentError(
+                    "this call might never be made. Put it inside `with tensorbridge.deferred(function) as call:`."
+                )
+            self._calls.append(start_fetch(arguments, self._target, self._scalars, self._unsupported, "deferred"))
+            self._call_all_but(self._max_pending)
+
+    def _call_all_but(self, most: int) -> None:
+        """Make calls until at most `most` are left, and then those that need no wait.
+
+        The newest is left even so: a program must not come to rely on a promptness that it would lose on a GPU.
+        """
+        calls = self._calls
+        with self._lock:
+            if self._is_calling:  # the function has called its own stand-in
+                return
+            try:
+                self._is_calling = True
+                while len(calls) > most or (len(calls) > 1 and calls[0].done()):
+                    calls[0].exception()  # the wait comes first, so that an interrupt in it loses no call
+                    arguments = calls.popleft().result()
+                    args = [arguments.pop(key) for key in list(arguments) if type(key) is int]
+                    self._function(*args, **arguments)
+            finally:
+                self._is_calling = False
