@@ -32,10 +32,12 @@ def test_a_dict_may_be_used_again_at_once(backend, container):
     seen, metrics = [], container()
     with bridge.deferred(seen.append) as log:
         metrics["loss"] = pending(backend)
-        log(metrics)
+        log({"nested": metrics})
         metrics.clear()
-        metrics["other"] = 1
-    assert seen == [{"loss": 3}]
+        metrics["count"] = 1
+        log(metrics)
+        metrics["count"] = 2
+    assert seen == [{"nested": {"loss": 3}}, {"count": 1}]
 
 
 @QUEUEING
