@@ -83,7 +83,7 @@ class BatchConverter:
             self._copying = self._sharing.variant(copy=True)
 
     def convert(self, tree: Any) -> ConvertedBatch:
-        flat, backend = FlatTree(tree, self._backend.name), self._backend
+        flat, backend = FlatTree(tree, self._backend.name, snapshot=True), self._backend
         warn_of_unopened(flat, self._sharing, "prefetch")
         arrays = filter(self._sharing.converts, flat.leaves)
         if self._gpu is None or any(_needs_the_loaders_stream(x, backend) for x in arrays):

@@ -100,7 +100,7 @@ def start_fetch(tree: Any, target: Request | None, scalars: bool, unsupported: s
 
     Every array comes to NumPy first. So a result is finished, plain and its own, wherever the source was.
     """
-    flat = FlatTree(tree, "numpy" if target is None else target.backend.name)
+    flat = FlatTree(tree, "numpy" if target is None else target.backend.name, snapshot=True)
     request = requests.get(("fetch", unsupported)) or _snapshot_request(unsupported)
     locate = functools.partial(_locate, flat, op)
     warn_of_unopened(flat, request, op)

@@ -71,6 +71,20 @@ def open_container(x: Any, target: str | None = None) -> TreeNode | None:
     return _open_sparingly(opener, x)
 
 
+def open_snapshot(x: Any, target: str | None = None) -> TreeNode | None:
+    """As `open_container`, but of a shallow copy, so that it is rebuilt as it is now whatever becomes of `x`."""
+    node, kind = open_container(x, target), type(x)
+    is_frozen = isinstance(x, tuple) or getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    if node is None or is_frozen or kind in (list, dict) or (target and _only_for.get(kind, target) != target):
+        return node
+    try:
+        _, children, rebuild = (_PLAIN.get(kind) or _openers[kind])(x)
+        twin = rebuild(list(children))
+    except Exception:  # it will pass as it is, or fail again if it has something to convert
+        return node
+    return open_container(twin, target) if type(twin) is kind else node
+
+
 def _open_sparingly(opener: Opener, x: Any) -> TreeNode:
     """A configuration object or a shape has nothing to convert, and may not survive being rebuilt."""
     keys, children, rebuild = opener(x)

@@ -16,7 +16,7 @@ from ..._core._errors import BridgeError, UnsupportedArrayError
 from ..._native import accelerator
 from ..._runtime._executor import ATOMS
 from ..._sources import is_array, reader_of
-from ._containers import Attribute, known_openers, open_container
+from ._containers import Attribute, known_openers, open_container, open_snapshot
 
 Path = tuple[Any, ...]
 MAX_DEPTH = 200
@@ -61,8 +61,8 @@ def _too_deep() -> UnsupportedArrayError:
 
 
 class _Walk:
-    def __init__(self, target: str | None) -> None:
-        self._target = target
+    def __init__(self, target: str | None, snapshot: bool) -> None:
+        self._target, self._open = target, open_snapshot if snapshot else open_container
         self.leaves: list[Any] = []
         self.unopened_types: set[type] = set()
         self.leaf_types = set(ATOMS)
@@ -79,7 +79,7 @@ class _Walk:
                 )
             return node
         is_leaf = type(x) in ATOMS or (type(x) not in _PLAIN and is_array(x))
-        opened = None if is_leaf else open_container(x, self._target)
+        opened = None if is_leaf else self._open(x, self._target)
         if opened is None:
             self.leaf_types.add(type(x))
             if not is_leaf:
@@ -151,18 +151,22 @@ class _Walk:
 
 
 class FlatTree:
-    """A tree's leaves, with the means to put other leaves in their places: arrays of `target`, if that is named."""
+    """A tree's leaves, with the means to put other leaves in their places: arrays of `target`, if that is named.
+
+    With `snapshot`, containers are rebuilt as they are now, even if they are changed first.
+    """
 
     unopened_types: Set[type] = frozenset()  # of the leaves that are neither arrays, numbers nor text
 
-    def __init__(self, tree: Any, target: str | None = None) -> None:
+    def __init__(self, tree: Any, target: str | None = None, *, snapshot: bool = False) -> None:
         self._root: _Node | None = None  # for a tree that is neither plain nor a single leaf
-        plain = accelerator and accelerator.flatten_plain(tree, _known_leaf_types, known_openers, MAX_DEPTH)
+        openers = {} if snapshot else known_openers
+        plain = accelerator and accelerator.flatten_plain(tree, _known_leaf_types, openers, MAX_DEPTH)
         self.leaves: list[Any]
         self._containers: Any
         self.leaves, self._containers, _ = plain or ([tree], None, 0)
         if not plain:
-            walk = _Walk(target)
+            walk = _Walk(target, snapshot)
             try:
                 self._root = walk.visit(tree, 0)
             except RecursionError:
