@@ -7,7 +7,7 @@ import difflib
 import functools
 import random
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -22,34 +22,51 @@ from ..accepts._arguments import Arguments
 from ..accepts._call import Call
 from ..accepts._contract import Contract
 from ..accepts.crossing._operation import cross
-from ..accepts.crossing._reruns import replay_and_roll_back
+from ..accepts.crossing._reruns import replay_and_roll_back, will_roll_back
 from ..accepts.crossing._transforms import dtype_of, is_inexact
 from ..trees._convert_tree import convert_tree
 from ..trees._tree import FlatTree
 
 Arrays = dict[str, Any]
 
+_PICKLE_VERSION = 1
 _seeding = threading.RLock()  # the generators are global, and a graph may run two calls at once
 
 
-def as_function(module: Any, to: Literal["jax", "tensorflow"], /) -> ModuleFunction:
+def as_function(
+    module: Any,
+    to: Literal["jax", "tensorflow"],
+    /,
+    *,
+    method: str | None = None,
+    result_shapes: Callable[..., Any] | None = None,
+) -> ModuleFunction:
     """Return a torch module as a pure function that JAX or TensorFlow can differentiate, batch and compile.
 
-    With `f = as_function(module, "jax")`, the call is `y, state = f(f.params, f.state, x, seed=0)`. The module is
-    left as it is until `f.store(params, state)`.
+    With `f = as_function(module, "jax")`, the call is `y, state = f(f.params, f.state, x, seed=0)`. The module's
+    parameters and buffers are left as they are until `f.store(params, state)`.
 
     Args:
-        module: A `torch.nn.Module`. Its train or eval mode is read at each call, or when the call is traced.
+        module: A `torch.nn.Module`. Its mode, flags and hooks are read at each call, or when the call is traced.
         to: `"jax"` or `"tensorflow"`.
+        method: The name of a method to call instead of the module, such as `"encode"`.
+        result_shapes: Spares a traced call the run on sample values. It gets the module's arguments, with an object
+            that has `shape` and `dtype` for each array, and returns the module's result with a `(shape, dtype)` for
+            each array.
     """
     check_choice("to", to, ("jax", "tensorflow"))
-    return ModuleFunction(module, to)
+    if result_shapes is not None and not callable(result_shapes):
+        raise InvalidArgumentError(
+            f"result_shapes is a {type(result_shapes).__name__}. Pass a function of the module's arguments, such as "
+            "lambda x: (x.shape, x.dtype)."
+        )
+    return ModuleFunction(module, to, method, result_shapes)
 
 
 class _Contract(Contract):
     only_read = frozenset({"params", "frozen", "seed"})
     is_pure = True
-    without_samples = 'Call it eagerly, or wrap the module with @accepts("torch", grad=True, result_shapes=...)'
+    without_samples = "Declare them with as_function(..., result_shapes=...)"
 
 
 @_compilers.opaque
@@ -64,25 +81,43 @@ class ModuleFunction:
     params: Arrays
     state: Arrays
 
-    def __init__(self, module: Any, to: str) -> None:
+    def __init__(
+        self,
+        module: Any,
+        to: str,
+        method: str | None = None,
+        result_shapes: Callable[..., Any] | None = None,
+        trained: Sequence[str] | None = None,
+    ) -> None:
         self._torch, self._caller = _registry.get("torch"), _registry.get(to)
-        self._runner = runner = load("...backends._torch._modules", __package__).Runner(module)
-        self._names = {"params": runner.trained, "state": [*runner.frozen, *runner.buffers]}
-        own = {name: runner.tensor(name) for names in self._names.values() for name in names}
+        self._runner, self._result_shapes = load("._runner", __package__).Runner(module, method), result_shapes
+        self._tensors = tensors = self._runner.tensors
+        own = {name: tensors[name] for name in tensors.first_places}
+        if trained is None:
+            trained = [name for name in tensors.parameters if own[name].requires_grad]
+        chosen = set(trained)
+        self._frozen = [name for name in tensors.parameters if name not in chosen]
+        self._names = {"params": list(trained), "state": [*self._frozen, *tensors.buffers]}
         self._forms = {name: (tuple(x.shape), dtype_of(x), x.dtype) for name, x in own.items()}
         self._devices = {name: x.device for name, x in own.items()}
         self._is_spread = len(set(self._devices.values())) > 1
         device = next(iter(self._devices.values()), None)
         self._options = {} if device is None else {"device": str(device)}
-        self.__name__ = type(module).__name__
-        self._contract = functools.lru_cache(maxsize=16)(self._contract_for)
+        self.__name__ = type(module).__name__ + (f".{method}" if method else "")
+        self._contract = functools.cache(self._contract_for)
         self._read_module()
 
     def __repr__(self) -> str:
         return f"<{self.__name__} as a function of {self._caller.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        runner = self._runner
+        made_from = runner.module, self._caller.name, runner.method, self._result_shapes, self._names["params"]
+        return _unpickle, (_PICKLE_VERSION, made_from, convert_tree((self.params, self.state), "numpy", sync="allow"))
+
     def _read_module(self) -> None:
-        own = {part: {name: self._runner.tensor(name).data for name in names} for part, names in self._names.items()}
+        with self._runner.lock:
+            own = {part: {name: self._tensors[name].data for name in names} for part, names in self._names.items()}
         self.params, self.state = convert_tree(own, self._caller.name, copy=True, sync="allow").values()
 
     def __call__(
@@ -96,19 +131,23 @@ class ModuleFunction:
             seed: An integer, an integer array or a JAX key, which decides all that the module draws. With None, it
                 draws from torch's global generator.
         """
-        caller, runner = self._caller, self._runner
+        caller = self._caller
         params, state = self._checked("params", params), self._checked("state", state)
-        params, state, args, kwargs, seed = self._in_caller((params, state, args, kwargs, self._checked_seed(seed)))
+        given = params, state, args, kwargs, self._checked_seed(seed)
+        tree = FlatTree(given)
+        params, state, args, kwargs, seed = self._in_caller(tree) or given
+        module_call = self._runner.call([x for x in tree.leaves if type(x) in tree.unopened_types])
         frozen, buffers = (
             {name: caller._tape_hooks().stop_gradient(state[name]) for name in names}
-            for names in (runner.frozen, runner.buffers)
+            for names in (self._frozen, self._tensors.buffers)
         )
-        contract = self._contract(runner.modes(), seed is not None, "int64" in caller.capabilities().narrowing)
-        arguments = params, frozen, buffers, seed, args, kwargs
+        contract = self._contract(seed is not None, "int64" in caller.capabilities().narrowing)
+        arguments = params, frozen, buffers, seed, args, kwargs, module_call
         call = Call(Arguments(contract, arguments, {}))
         if call.is_native:  # there is no array at all
             return convert_tree(contract.function(*arguments), caller.name)
         result, buffers = cross(call, call.is_traced())
+        result = module_call.finish(result)
         return result, frozen | {name: caller._tape_hooks().stop_gradient(x) for name, x in buffers.items()}
 
     def store(self, params: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> None:
@@ -120,7 +159,8 @@ class ModuleFunction:
         if state is not None:
             given["state"] = self._checked("state", state)
         converted = convert_tree(given, "torch", writable=False, sync="allow")
-        self._runner.store(converted["params"] | converted.get("state", {}))
+        with self._runner.lock:
+            self._tensors.store(converted["params"] | converted.get("state", {}))
         self._read_module()
 
     # On the caller's side.
@@ -155,8 +195,8 @@ class ModuleFunction:
         return InvalidArgumentError(f"{part}[{name!r}] does not fit {self.__name__}: it {problem}.")
 
     def _why_extra(self, part: str, name: Any, missing: Sequence[str]) -> str:
-        if name in self._runner.aliases:
-            return f"is tied to {self._runner.aliases[name]!r}, which stands for both. Leave it out"
+        if name in self._tensors.aliases:
+            return f"is tied to {self._tensors.aliases[name]!r}, which stands for both. Leave it out"
         if name in self._forms:
             return f"belongs in {'state' if part == 'params' else 'params'}. Move it there"
         similar = difflib.get_close_matches(str(name), missing, 1)
@@ -171,16 +211,16 @@ class ModuleFunction:
             return seed
         raise InvalidArgumentError(f"seed={seed!r} is not a seed. Pass an integer, an integer array or a JAX key.")
 
-    def _in_caller(self, arguments: Any) -> Any:
-        """A batch or a checkpoint may come as NumPy's."""
-        tree, caller = FlatTree(arguments), self._caller
+    def _in_caller(self, tree: FlatTree) -> Any:
+        """The tree with every array in the caller's framework, or None if it is so. A batch may come as NumPy's."""
+        caller = self._caller
         others = [
             n
             for n, x in enumerate(tree.leaves)
             if _registry.find(x) is not caller and is_array(x) and not isinstance(x, np.generic)
         ]
         if not others:
-            return arguments
+            return None
         for n in others:
             backend = _registry.find(tree.leaves[n])
             if backend is not None and backend._tape_hooks().is_differentiated(tree.leaves[n]):
@@ -190,19 +230,31 @@ class ModuleFunction:
 
     # On torch's side.
 
-    def _contract_for(self, modes: tuple[bool, ...], is_seeded: bool, widens: bool) -> Contract:
-        def run(params: Arrays, frozen: Arrays, buffers: Arrays, seed: Any, args: Any, kwargs: Any) -> Any:
-            parameters = params | frozen
+    def _contract_for(self, is_seeded: bool, widens: bool) -> Contract:
+        def run(params: Arrays, frozen: Arrays, buffers: Arrays, seed: Any, args: Any, kwargs: Any, call: Any) -> Any:
+            parameters, is_kept = params | frozen, not will_roll_back.get()
             if widens:  # torch wants its labels and counters as int64, which the caller cannot hold
                 args, kwargs = _widened((args, kwargs))
                 buffers = {k: x if is_inexact(x) else x.to(self._forms[k][2]) for k, x in buffers.items()}
             if self._is_spread:
                 parameters, buffers = ({k: x.to(self._devices[k]) for k, x in d.items()} for d in (parameters, buffers))
             with contextlib.nullcontext() if seed is None else self._seeded(seed):
-                return self._runner.run(modes, parameters, buffers, args, kwargs)
+                return call.run(parameters, buffers, args, kwargs, is_kept)
+
+        def declare(params: Arrays, frozen: Arrays, buffers: Arrays, seed: Any, args: Any, kwargs: Any, _: Any) -> Any:
+            assert self._result_shapes is not None
+            return self._result_shapes(*args, **kwargs), buffers
 
         run.__qualname__ = self.__name__
-        contract = _Contract(run, "torch", options=self._options, grad=True, follow="params")
+        contract = _Contract(
+            run,
+            "torch",
+            options=self._options,
+            grad=True,
+            follow="params",
+            ignore=frozenset({"call"}),
+            result_shapes=None if self._result_shapes is None else declare,
+        )
         contract.is_seeded = is_seeded
         return contract
 
@@ -223,3 +275,15 @@ def _widened(arguments: Any) -> Any:
     tree = FlatTree(arguments)
     narrow = [n for n in tree.array_positions() if hasattr(tree.leaves[n], "long") and dtype_of(tree.leaves[n]) == "i4"]
     return tree.replace(narrow, [tree.leaves[n].long() for n in narrow]) if narrow else arguments
+
+
+def _unpickle(version: int, made_from: tuple[Any, ...], values: tuple[Arrays, Arrays]) -> ModuleFunction:
+    """Pickles name this function, so it must stay."""
+    if version > _PICKLE_VERSION:
+        raise InvalidArgumentError(
+            f"this function was pickled in format {version}, and this release knows up to {_PICKLE_VERSION}. "
+            "Upgrade tensorbridge."
+        )
+    function = ModuleFunction(*made_from)
+    function.params, function.state = convert_tree(values, function._caller.name)
+    return function

@@ -20,10 +20,13 @@ def as_module(
 ) -> torch.nn.Module:
     """Return a `torch.nn.Module` that computes `function(params, *args, **kwargs)` in JAX or TensorFlow.
 
+    Its `unwrap()` returns the current `(params, state)`, as the trees that were given.
+
     Args:
         function: If it has an argument named `training` or `train` that a call leaves out, it gets the module's mode.
         params: Any tree. Its real and complex arrays are copied into parameters, and its other arrays into buffers.
-        state: A tree of arrays that the function updates, such as a batch norm's statistics. They become buffers.
+        state: A tree of the arrays, random keys and numbers that the function updates, such as a batch norm's
+            statistics. They become buffers.
             The call is then `result, state = function(params, state, *args, **kwargs)`.
         backend: The function's framework, if the arrays in `params` do not show it.
     """
