@@ -31,7 +31,8 @@ def train_with_torch(model, params, images, labels):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    return np.array(losses, np.float32), layer.state_dict()["params.Dense_0.kernel"]
+    params, _ = layer.unwrap()
+    return np.array(losses, np.float32), params
 
 
 def train_in_jax(model, params, images, labels):
@@ -51,7 +52,7 @@ def train_in_jax(model, params, images, labels):
         updates, momenta = optimizer.update(gradients, momenta)
         params = optax.apply_updates(params, updates)
         losses.append(loss)
-    return np.array(losses), params["params"]["Dense_0"]["kernel"]
+    return np.array(losses), params
 
 
 if __name__ == "__main__":

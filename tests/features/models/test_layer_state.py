@@ -54,12 +54,14 @@ def test_numbers_and_one_array_in_several_places(to):
 
     shared, params = {"n": make(to, np.float32(1))}, {"w": make(to, np.float32(2)), "note": "text"}
     state = {"a": shared, "b": shared, "c": shared["n"], "step": 1, "total": 0, "width": 3, "first": True, "no": None}
-    layer = bridge.as_module(count, params, state=state)
+    layer, fresh = (bridge.as_module(count, params, state=state) for _ in range(2))
     for _ in range(3):
         expected, state = count(params, state, make(to, X))
         assert_close(layer(torch.tensor(X)), expected)
     assert_close(layer.unwrap(), (params, state | {"total": float(state["total"])}))
     assert type(layer.unwrap()[1]["step"]) is int and layer.state_dict()["step"] == 4
+    fresh.load_state_dict(layer.state_dict())
+    assert_equal(fresh.unwrap(), layer.unwrap())
 
 
 @pytest.mark.parametrize("to", among("jax", "tensorflow"))

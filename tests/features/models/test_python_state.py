@@ -96,8 +96,10 @@ def test_state_moves_on_as_in_torch(to, in_graph, declared):
     for x in (X, X, X[:2], X, X[:2]):  # two traces
         assert_close(call(make(to, x)), alone(torch.tensor(x)))
         assert_close(module.summary(), alone.summary())
-    module.step = alone.step = 0
+    for each in (module, alone):
+        each.step, each.history, each.box = 0, [], Box(5)
     assert_close(call(make(to, X)), alone(torch.tensor(X)))
+    assert_close(module.summary(), alone.summary())
     assert_close(module(torch.tensor(X)), alone(torch.tensor(X)))
     assert module.w is own and own.grad is None
 
@@ -171,10 +173,11 @@ def test_a_hook_knows_its_module(in_graph):
     module, features = nn.Sequential(Scale(), nn.Tanh()), {}
     NAMES.update({module[0]: "scale"})
     module[1].register_forward_hook(lambda layer, args, y: features.update({layer: y}))
-    y = applied("jax", bridge.as_function(module, "jax"), in_graph)(X)
+    f = bridge.as_function(module, "jax")
+    y = applied("jax", f, in_graph)(X)
     assert_equal(features.pop(module[1]), y)
     module[0].register_forward_hook(lambda layer, args, y: features.update({NAMES[layer]: y}))
-    applied("jax", bridge.as_function(module, "jax"), in_graph)(X)
+    applied("jax", f, in_graph)(X)
     assert_close(features["scale"], X * np.float32([2, 3]))
 
 
@@ -311,6 +314,27 @@ def test_a_cache_that_outgrows_its_buffer_leaves_the_module_whole():
     module, expected = Growing(), Growing()(torch.tensor(X))
     call = applied("jax", bridge.as_function(module, "jax"), in_graph=False)
     assert_equal([call(X), call(X), module(torch.tensor(X))], [expected] * 3)
+
+
+@needs("jax")
+def test_a_module_inside_a_seeded_call_keeps_its_state():
+    inner = Stateful()
+    g = bridge.as_function(inner, "jax")
+    f = bridge.as_function(bridge.as_module(lambda params, x: g(params, g.state, x)[0], g.params), "jax")
+    assert_close(f(f.params, f.state, X, seed=0)[0], Stateful()(torch.tensor(X)))
+    assert inner.step == 1
+
+
+@pytest.mark.once
+@needs("jax")
+@BOTH_WAYS
+def test_a_module_that_torch_has_compiled(in_graph):
+    f = bridge.as_function(torch.compile(Scale(), backend="eager"), "jax")
+    step = jax.value_and_grad(lambda params: (f(params, {}, jnp.ones(2))[0] ** 2).sum())
+    step = jax.jit(step) if in_graph else step
+    for w in (5.0, 7.0):
+        value, gradients = step({"_orig_mod.w": jnp.full(2, w)})
+        assert value == 2 * w**2 and gradients["_orig_mod.w"].tolist() == [2 * w] * 2
 
 
 @needs("jax")

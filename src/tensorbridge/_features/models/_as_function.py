@@ -242,8 +242,7 @@ class ModuleFunction:
                 return call.run(parameters, buffers, args, kwargs, is_kept)
 
         def declare(params: Arrays, frozen: Arrays, buffers: Arrays, seed: Any, args: Any, kwargs: Any, _: Any) -> Any:
-            assert self._result_shapes is not None
-            return self._result_shapes(*args, **kwargs), buffers
+            return self._result_shapes(*args, **kwargs), buffers  # type: ignore[misc]
 
         run.__qualname__ = self.__name__
         contract = _Contract(
@@ -264,7 +263,9 @@ class ModuleFunction:
             words = convert(seed, "numpy", sync="allow").astype(np.uint64).ravel()
             seed = np.random.SeedSequence(words.tolist()).generate_state(1, np.uint64)[0]
         number, autodiff = (seed if type(seed) is int else seed.item()) % 2**64, self._torch.autodiff()
+        is_thrown_away = will_roll_back.get()
         with _seeding, replay_and_roll_back(autodiff, is_pure=True):
+            will_roll_back.set(is_thrown_away)  # only the generators are rolled back here
             autodiff.seed(number)  # type: ignore[union-attr]
             random.seed(number)
             np.random.seed(number % 2**32)

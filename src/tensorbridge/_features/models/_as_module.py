@@ -12,12 +12,12 @@ from ...backends import _registry
 from ..trees._tree import FlatTree
 
 if TYPE_CHECKING:
-    import torch
+    from ._layer import Layer
 
 
 def as_module(
     function: Callable[..., Any], params: Any, /, *, state: Any = None, backend: str | None = None
-) -> torch.nn.Module:
+) -> Layer:
     """Return a `torch.nn.Module` that computes `function(params, *args, **kwargs)` in JAX or TensorFlow.
 
     Its `unwrap()` returns the current `(params, state)`, as the trees that were given.
@@ -26,8 +26,8 @@ def as_module(
         function: If it has an argument named `training` or `train` that a call leaves out, it gets the module's mode.
         params: Any tree. Its real and complex arrays are copied into parameters, and its other arrays into buffers.
         state: A tree of the arrays, random keys and numbers that the function updates, such as a batch norm's
-            statistics. They become buffers.
-            The call is then `result, state = function(params, state, *args, **kwargs)`.
+            statistics. They become buffers. The call is then
+            `result, state = function(params, state, *args, **kwargs)`.
         backend: The function's framework, if the arrays in `params` do not show it.
     """
     if not callable(function):

@@ -151,9 +151,11 @@ class Layer(torch.nn.Module):
         return self._function.unwrap(self)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *more: Any, **named: Any) -> None:
-        if (metadata.get("version") or 1) < 2:
-            for name, x in self._function.keys_and_numbers(self).items():
+        for name, x in self._function.keys_and_numbers(self).items():
+            if (metadata.get("version") or 1) < 2:
                 state_dict.setdefault(prefix + name, x)
+            if isinstance(saved := state_dict.get(prefix + name), torch.Tensor):
+                _make_room(x, saved)
         super()._load_from_state_dict(state_dict, prefix, metadata, *more, **named)
 
     def extra_repr(self) -> str:
@@ -260,10 +262,8 @@ class _Function:
         if _modules.is_in_backward_pass():
             self._refuse_other_draws(buffers, state)
         for name, x in buffers.items():
-            if torch.can_cast(state[name].dtype, x.dtype):
-                x.detach().copy_(state[name])
-            else:  # a sum that began as the integer 0
-                x.data = state[name].to(x.device, copy=True)
+            _make_room(x, state[name])
+            x.detach().copy_(state[name])
         return result
 
     def _refuse_other_draws(self, buffers: dict[str, Any], state: dict[str, Any]) -> None:
@@ -291,8 +291,14 @@ class _Function:
             ) from error
 
 
+def _make_room(buffer: Any, value: Any) -> None:
+    """A sum that began as the integer 0 must not be truncated."""
+    if not torch.can_cast(value.dtype, buffer.dtype):
+        buffer.data = buffer.to(value.dtype)
+
+
 def _as_tensor(x: Any) -> Any:
-    return torch.tensor(x, dtype=_NUMBERS[type(x)]) if type(x) in _NUMBERS else torch.as_tensor(x).detach()
+    return torch.tensor(x, dtype=_NUMBERS[type(x)]) if type(x) in _NUMBERS else convert(x, "torch").detach()
 
 
 def _unpickle(version: int, parts: bytes) -> _Function:

@@ -18,6 +18,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class _State(NamedTuple):
 
     snapshot: Snapshot
     names: dict[int, str]  # of its own tensors, by their ids
-    flags: tuple[bool, ...]  # `training` and every other switch, as its habits may depend on them
+    settings: tuple[Any, ...]  # what its habits may depend on: `training`, other switches, and the code of its hooks
 
 
 class _Outcome(NamedTuple):
@@ -85,8 +86,9 @@ class Runner:
             if self._latest is None or not self._latest.snapshot.is_current():
                 snapshot = Snapshot([self.module])
                 attributes = [vars(x).values() for x in snapshot.objects if isinstance(x, torch.nn.Module)]
-                flags = tuple(x for values in attributes for x in values if type(x) is bool)
-                self._latest = _State(snapshot, self.tensors.names_by_id(), flags)
+                flags = [x for values in attributes for x in values if type(x) is bool]
+                code = frozenset(x.__code__ for x in snapshot.found.values() if type(x) is FunctionType)
+                self._latest = _State(snapshot, self.tensors.names_by_id(), (bytes(flags), code))
             return self._latest
 
     def call(self, objects: Sequence[Any]) -> ModuleCall:
@@ -137,12 +139,16 @@ class ModuleCall:
 
     def run(self, parameters: Tensors, buffers: Tensors, args: Any, kwargs: Any, is_kept: bool) -> tuple[Any, Tensors]:
         """The module's result, and its buffers afterwards. `parameters` are the caller's memory, and stay unchanged."""
+        if not (is_kept and self._written):
+            return self._run(parameters, buffers, args, kwargs, is_kept)
+        with self._runner.lock:  # a graph may run two at once, and each must start from the other's changes
+            self._start = Snapshot([self._runner.module], read=self._read_for_start)
+            return self._run(parameters, buffers, args, kwargs, is_kept)
+
+    def _run(self, parameters: Tensors, buffers: Tensors, args: Any, kwargs: Any, is_kept: bool) -> tuple[Any, Tensors]:
         runner, is_eager = self._runner, is_kept and not self._has_returned
-        if is_kept and self._written:
-            with runner.lock:
-                self._start = Snapshot([runner.module], read=self._read_for_start)
         run = _Run(runner, self._state.names, self._start, self._arguments, args, kwargs, is_kept)
-        key = self._state.flags, is_eager, torch.is_grad_enabled()
+        key = self._state.settings, is_eager, torch.is_grad_enabled()
         habits = runner.habits.get(key)
         if habits is None:
             outcome, habits = run.watched(parameters, buffers, prefers_in_place=is_eager)
@@ -206,8 +212,10 @@ class ModuleCall:
 
     def _learn(self, changes: Sequence[Change]) -> None:
         for change in changes:
-            if id(change.holder) in self._state.snapshot.items:
-                self._written.setdefault(id(change.holder), set()).add(change.name)
+            if id(change.holder) in self._state.snapshot.items and not self._is_written(change):
+                # Where the user puts an empty list in the place of one that the module fills, it must fill that.
+                for holder, name in (change[:2], *self._state.snapshot.slots_above(change.holder)):
+                    self._written.setdefault(id(holder), set()).add(name)
 
     def _is_written(self, change: Change) -> bool:
         return not self._written.get(id(change.holder), set()).isdisjoint((None, change.name))

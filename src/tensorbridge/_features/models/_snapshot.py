@@ -13,7 +13,7 @@ import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -237,6 +237,27 @@ class Snapshot:
             elif any(id(x) in self.found for x in items):
                 links.append((n, None, items))
         return links
+
+    def slots_above(self, holder: Any) -> Iterator[tuple[Any, str | None]]:
+        """The (holder, name) of each place on the way down to `holder` from a module or a function."""
+        seen, waiting = {id(holder)}, [holder]
+        while waiting:
+            for parent, name in self._parents.get(id(waiting.pop()), ()):
+                yield parent, name
+                if id(parent) not in seen:
+                    seen.add(id(parent))
+                    waiting.append(parent)
+
+    @functools.cached_property
+    def _parents(self) -> dict[int, list[tuple[Any, str | None]]]:
+        plain = {id(x): id(vars(x)) for x in self.objects if not isinstance(x, torch.nn.Module)}
+        parents: dict[int, list[tuple[Any, str | None]]] = {}
+        for n, name, value in self.links:
+            holder = self.holders[n]
+            if name is not None or type(holder) not in _DICTS:  # which leaves out the dicts of hooks
+                for x in value if name is None else [value]:
+                    parents.setdefault(plain.get(id(x), id(x)), []).append((holder, name))
+        return parents
 
     @functools.cached_property
     def tensor_links(self) -> list[tuple[int, str | None, Any]]:
