@@ -3,6 +3,8 @@
 >>> import tensorbridge as bridge
 >>> bridge.to_numpy([1, 2, 3])
 array([1, 2, 3])
+
+PYTEST_DONT_REWRITE: `tensorbridge watch -m pytest` imports this first, and pytest would warn of that.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -124,3 +124,27 @@ def test_an_installed_package_is_the_users_when_it_is_run_or_named(tmp_path):
     assert "script.py:2  copy in to_numpy (python) via tool" in watch(tmp_path, script, **path).stderr
     for arguments in (["-m", "tool"], ["--package", "tool", script]):
         assert "__init__.py:3  copy in to_numpy (python):" in watch(tmp_path, *arguments, **path).stderr
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("backend", queueing_backends()[:1])
+def test_saving_a_baseline_and_keeping_a_wait_fixed(tmp_path, backend):
+    start, wait = "import os, oracle\nos.chdir('..')\n", f"float(oracle.pending({backend!r}))\n"
+    (folder := tmp_path / "app").mkdir()
+    write(folder, start + wait, "train.py")
+    watch(tmp_path, "--fail-on-sync", "--save-baseline", "known.json", "app/train.py", status=3)
+    saved = (tmp_path / "known.json").read_text()
+    assert json.loads(saved)["sites"] == [{"file": "app/train.py", "source": wait.strip()}]
+    write(folder, "1 / 0", "train.py")
+    watch(tmp_path, "--save-baseline", "known.json", "app/train.py", status=1)
+    assert (tmp_path / "known.json").read_text() == saved
+    fixed = watch(folder, "--baseline", "../known.json", write(folder, "", "train.py"))
+    assert f"app/train.py  {wait}" in fixed.stderr.partition("did not wait")[2]
+
+
+@pytest.mark.once
+def test_pytest_with_warnings_as_errors(tmp_path):
+    write(tmp_path, "[pytest]\nfilterwarnings = error\n", "pytest.ini")
+    write(tmp_path, "import tensorbridge\ndef test_it(awkward_array):\n    tensorbridge.to_numpy([1])\n", "test_it.py")
+    done = watch(tmp_path, "-m", "pytest", "-q")
+    assert " passed" in done.stdout and "test_it.py:3  copy" in done.stderr

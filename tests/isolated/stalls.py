@@ -1,6 +1,7 @@
 """What watch sees on the toy device, and predicts on the CPU, against the waits that the device itself counts."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
 import sys
@@ -159,7 +160,7 @@ HARMLESS = [
     lambda x: x[x.long() - 1],
     lambda x: x.repeat_interleave(x.long(), output_size=6),
     lambda x: torch.ones(3).nonzero() > 2**40,
-    lambda x: bridge.fetch(x).result(),
+    lambda x: concurrent.futures.wait([bridge.fetch(x)]),
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import builtins
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -14,13 +15,17 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core import _stored
 from .._core._errors import BridgeError, InvalidArgumentError
 from .._core._text import printable
 from .._runtime import _sites
 from ..backends import _registry
+
+if TYPE_CHECKING:
+    from .._features.watch._baseline import Baseline
+    from .._features.watch._records import Site
 
 SYNC_FOUND = 3
 
@@ -41,7 +46,10 @@ def add_parser(commands: Any) -> None:
         help=f"exit with status {SYNC_FOUND} if the program succeeds but made an implicit sync",
     )
     parser.add_argument(
-        "--baseline", metavar="FILE", help="like --fail-on-sync, but only for sites that this saved report lacks"
+        "--baseline", metavar="FILE", help="like --fail-on-sync, but only for sites that this baseline or report lacks"
+    )
+    parser.add_argument(
+        "--save-baseline", metavar="FILE", help="if the program succeeds, save the lines that waited, for --baseline"
     )
     parser.add_argument(
         "--predict", action="store_true", help="for torch on the CPU: also find what would wait on a GPU"
@@ -110,7 +118,7 @@ def _print_as_python_would(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
 
 
-def _run_program(program: Callable[[], object]) -> Any:
+def _run_program(program: Callable[[], object], on_error: Callable[[BaseException], None]) -> Any:
     """The argument that Python would give to exit."""
     try:
         program()
@@ -122,6 +130,7 @@ def _run_program(program: Callable[[], object]) -> Any:
         sys.excepthook = lambda *_: None
         raise
     except BaseException as error:
+        on_error(error)
         _print_as_python_would(error)
         return 1
     return 0
@@ -134,14 +143,23 @@ def _own_package(module: str) -> list[str]:
     return [package] if package.isidentifier() and not is_launcher else []
 
 
-def _comparison(baseline: str, new: Sequence[Any]) -> str:
-    lines = dict.fromkeys(f"  {site.filename}:{site.lineno}  {site.source}" for site in new)
-    verdict = f"Not in the baseline {baseline}:" if new else f"No implicit sync beyond the baseline {baseline}."
-    return "\n".join(map(printable, [verdict, *lines]))
+def _comparison(path: str, baseline: Baseline, sites: Sequence[Site]) -> str:
+    from .._features.watch._display import library_line
+
+    new, unused = baseline.new_stalls(sites), baseline.unused(sites)
+    lines = []
+    if baseline.is_old_report:
+        lines += [f"{path} is an old report, which cannot tell apart the waits inside a library. Use --save-baseline."]
+    if unused:
+        lines += ["In the baseline, but did not wait. If these are fixed, --save-baseline keeps them from coming back:"]
+        lines += ["  " + "  ".join(filter(None, entry)) for entry in unused]
+    lines += [f"Not in the baseline {path}:" if new else f"No implicit sync beyond the baseline {path}."]
+    lines += dict.fromkeys(f"  {s.filename}:{s.lineno}  {s.source}  {library_line(s)}".rstrip() for s in new)
+    return "\n".join(map(printable, lines))
 
 
 def run(parsed: argparse.Namespace) -> Any:
-    from .._features.watch._baseline import new_stalls
+    from .._features.watch._baseline import Baseline
     from .._features.watch._report import Report
     from .._features.watch._watch import watch
 
@@ -150,21 +168,20 @@ def run(parsed: argparse.Namespace) -> Any:
     )
     if not command:
         raise InvalidArgumentError("there is nothing to run. Give a script, or -m and a module.")
-    json_path, trace_path = (
-        None if path is None else _stored.check_writable(path) for path in (parsed.json, parsed.trace)
-    )
-    for path in (json_path, trace_path):
+    outputs = (parsed.json, parsed.trace, parsed.save_baseline)
+    json_path, trace_path, baseline_path = (None if path is None else _stored.check_writable(path) for path in outputs)
+    for path in (json_path, trace_path, baseline_path):
         if path is not None and parsed.module is None and path.resolve() == Path(command[0]).resolve():
             raise InvalidArgumentError(f"the report would overwrite the script {command[0]}. Give it another name.")
     program = (_script_runner if parsed.module is None else _module_runner)(command[0])
-    known = () if parsed.baseline is None else Report.load(parsed.baseline).sites
+    known = Baseline.load(parsed.baseline)
     packages = [*parsed.package, *_own_package(command[0] if parsed.module is not None else "")]
     watching, process = watch(predict=parsed.predict, packages=packages), os.getpid()
     sys.argv[:] = command
-    succeeded = False
+    folder, succeeded, is_status_zero = Path.cwd(), False, False
 
     def objections(report: Report) -> tuple[Any, ...]:
-        return new_stalls(report.sites, known) if parsed.fail_on_sync or parsed.baseline is not None else ()
+        return known.new_stalls(report.sites) if parsed.fail_on_sync or parsed.baseline is not None else ()
 
     def report_at_exit() -> None:
         """Registered first, so it runs last: after the program's threads and its own exit handlers."""
@@ -173,7 +190,10 @@ def run(parsed: argparse.Namespace) -> Any:
         watching.__exit__()
         report = watching.report()
         failed = False
-        for path, save in ((json_path, report.save), (trace_path, report.save_trace)):
+        saves = [(json_path, report.save), (trace_path, report.save_trace)]
+        if succeeded:  # a run that stopped early has not reached all its waits
+            saves.append((baseline_path, functools.partial(report.save_baseline, root=folder)))
+        for path, save in saves:
             try:
                 if path is not None:
                     save(path)
@@ -184,14 +204,15 @@ def run(parsed: argparse.Namespace) -> Any:
             sys.stdout.flush()
         print(f"\ntensorbridge watch: {report}", file=sys.__stderr__, flush=True)
         if parsed.baseline is not None:
-            print(f"\n{_comparison(parsed.baseline, objections(report))}", file=sys.__stderr__, flush=True)
-        if succeeded and (failed or objections(report)):
+            print(f"\n{_comparison(parsed.baseline, known, report.sites)}", file=sys.__stderr__, flush=True)
+        if is_status_zero and (failed or objections(report)):
             os._exit(2 if failed else SYNC_FOUND)  # the only way left to change the status
 
     watching.__enter__()
     atexit.register(report_at_exit)
-    status = _run_program(program)
-    if status in (0, None) and objections(watching.report()):
-        return SYNC_FOUND
+    status = _run_program(program, watching._note_failure)
     succeeded = status in (0, None)
+    if succeeded and objections(watching.report()):
+        return SYNC_FOUND
+    is_status_zero = succeeded
     return status

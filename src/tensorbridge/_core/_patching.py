@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,6 +30,9 @@ class Impersonator:
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+    def __reduce__(self) -> Any:  # a function goes by its name, which now finds this
+        return self.__dict__["__qualname__"] if inspect.isfunction(self._original) else self._original.__reduce__()
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def write(path: PathLike, text: str) -> None:
 
 
 def damaged(path: PathLike, why: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"cannot read {path}: {why}. Check the path, or produce the file again with --json.")
+    return InvalidArgumentError(f"cannot read {path}: {why}. Check the path, or save the file again.")
 
 
 def read(path: PathLike, kind: str, newest: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import inspect
 import threading
 from collections.abc import Callable
@@ -16,12 +15,6 @@ from .._core._text import type_name
 from .._runtime._compilers import call_uncompiled
 from ._fetch import host_request, start_fetch
 from ._fetch_worker import Fetched
-
-
-def _as_it_is_now(x: Any) -> Any:
-    """A tree keeps a Counter or a dataclass itself if there is no array in it, and a loop may then update it."""
-    is_kept = type(x) not in (dict, list) and (isinstance(x, dict | list) or hasattr(type(x), "__dataclass_fields__"))
-    return copy.copy(x) if is_kept else x
 
 
 class deferred:
@@ -102,7 +95,7 @@ class deferred:
 
     def _defer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # One dict, so that the path in an error names the argument.
-        arguments = {key: _as_it_is_now(x) for key, x in (*enumerate(args), *kwargs.items())}
+        arguments = dict([*enumerate(args), *kwargs.items()])
         with self._lock:
             if not self._is_open:
                 raise InvalidArgumentError(

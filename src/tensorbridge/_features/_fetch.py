@@ -32,6 +32,9 @@ _Leaf = TypeVar("_Leaf", bound="AnyArray")
 
 _SPARSE_REFUSAL = 'cannot fetch a sparse array. Pass unsupported="keep", or use convert_tree with sparse=.'
 
+# Set by `watch`. It gets each fetch's future, its leaves, and the size of what is still on its way, if anything is.
+on_start: Callable[[Fetched[Any], list[Any], int | None], None] | None = None
+
 
 def _owned_leaves(tree: Any) -> list[tuple[Backend, Any]]:
     return [(backend, x) for x in FlatTree(tree).leaves if (backend := _registry.find(x)) is not None]
@@ -120,11 +123,16 @@ def start_fetch(tree: Any, target: Request | None, scalars: bool, unsupported: s
             values = [x.item() if type(x) is np.ndarray and x.ndim == 0 else x for x in values]
         return flat.rebuild(values if hand_on is None else hand_on(values))
 
+    sources = flat.leaves[:] if on_start is not None and op == "fetch" else []
     if pending.nbytes is None:
-        return Fetched.of(finish())
-    flat.leaves[:] = [None] * len(flat.leaves)  # the sources are no longer needed
-    _events.note_asynchronous()
-    return submit(pending.nbytes, finish)
+        future = Fetched.of(finish())
+    else:
+        flat.leaves[:] = [None] * len(flat.leaves)  # the sources are no longer needed
+        _events.note_asynchronous()
+        future = submit(pending.nbytes, finish)
+    if sources and on_start is not None:
+        on_start(future, sources, pending.nbytes)
+    return future
 
 
 def _handing_on(target: Request, locate: _executor.Locate, op: str) -> Callable[[list[Any]], list[Any]]:

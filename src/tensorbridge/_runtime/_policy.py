@@ -154,9 +154,8 @@ def allowed_since(serial: int) -> bool:
 
 def report_sync(mode: str | None, op: str, backend: str, blocker: str) -> None:
     """Apply `mode` to one of our own calls, which is about to wait for one of the `_BLOCKERS`."""
-    if mode not in (None, "allow"):
-        problem = _BLOCKERS[blocker].format(backend)
-        _object(mode, f'{op} blocks the host: {problem}, or say that the wait is meant with sync="allow".')
+    problem = _BLOCKERS[blocker].format(backend)
+    object_to(mode, f'{op} blocks the host: {problem}, or say that the wait is meant with sync="allow".')
 
 
 def report_alone(sync: str | None, op: str, backend: str, blocker: str) -> None:
@@ -167,19 +166,18 @@ def report_alone(sync: str | None, op: str, backend: str, blocker: str) -> None:
 
 def report_wait(mode: str | None, kind: str, wait: Wait, backend: str) -> None:
     """Apply `mode` to a framework's call, which a watch has seen."""
-    if mode in (None, "allow"):
-        return
     if wait.cause == "values" and kind != "predicted":
         return report_sync(mode, wait.op, backend, "download" if kind == "transfer" else "work")
     cause, remedy = _CAUSES[wait.cause]
     blocks = "would block the host on a GPU" if kind == "predicted" else "blocks the host"
-    _object(mode, f'{wait.op} {blocks}: {cause}. {remedy}, or say that the wait is meant with policy(sync="allow").')
+    object_to(mode, f'{wait.op} {blocks}: {cause}. {remedy}, or say that the wait is meant with policy(sync="allow").')
 
 
-def _object(mode: str | None, message: str) -> None:
+def object_to(mode: str | None, message: str) -> None:
     if mode == "raise":
         raise HostSyncError(message)
-    warn_once(message, HostSyncWarning)
+    if mode == "warn":
+        warn_once(message, HostSyncWarning)
 
 
 def _lossy_mode() -> str:

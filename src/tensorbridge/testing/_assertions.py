@@ -13,14 +13,18 @@ from .._core import _dtypes
 from .._core._dtypes import NDArray
 from .._core._stored import PathLike
 from .._features.trees._tree import FlatTree
-from .._features.watch._baseline import new_stalls
+from .._features.watch._baseline import Baseline
 from .._features.watch._records import Site
-from .._features.watch._report import Report
 from .._features.watch._watch import watch
+from .._runtime import _sites
 from .._runtime._api import to_numpy
 from .._sources import is_array
 
 _NUMBERS = (bool, int, float, complex)
+_SAW_NOTHING = (
+    "no_sync could not have failed: torch is on the CPU here, where nothing waits. "
+    "Pass predict=True to check for what would wait on a GPU."
+)
 
 
 def _pairs(actual: Any, expected: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -102,7 +106,9 @@ def assert_close(
 
 
 @contextlib.contextmanager
-def _forbid(what: str, offenders: Callable[[tuple[Site, ...]], Iterable[Site]], **options: Any) -> Iterator[None]:
+def _forbid(
+    what: str, offenders: Callable[[tuple[Site, ...]], Iterable[Site]], needs_a_queue: bool = False, **options: Any
+) -> Iterator[None]:
     with watch(max_events=0, **options) as watching:
         yield
     report = watching.report()
@@ -110,6 +116,8 @@ def _forbid(what: str, offenders: Callable[[tuple[Site, ...]], Iterable[Site]], 
         raise AssertionError(
             f"the block was to make no {what}. {dataclasses.replace(report, sites=offending, notes=())}"
         )
+    if needs_a_queue and watching._saw_only_torch_on_a_cpu():
+        _sites.warn_once(_SAW_NOTHING, RuntimeWarning)
 
 
 def no_copy() -> contextlib._GeneratorContextManager[None]:
@@ -122,11 +130,12 @@ def no_sync(
 ) -> contextlib._GeneratorContextManager[None]:
     """Fail, naming the lines, if the block makes the host wait without saying that it is meant.
 
+    It warns if it cannot fail, because the only framework in use is torch on the CPU and `predict` is off.
+
     Args:
         predict: For torch on the CPU, also fail on what would wait on a GPU.
-        baseline: A saved report, whose sites are let through.
+        baseline: A saved baseline or report, whose sites are let through.
         packages: Installed packages that are yours, as for `watch`.
     """
-    known = () if baseline is None else Report.load(baseline).sites
     what = "implicit sync" if baseline is None else "new implicit sync"
-    return _forbid(what, lambda sites: new_stalls(sites, known), predict=predict, packages=packages)
+    return _forbid(what, Baseline.load(baseline).new_stalls, needs_a_queue=True, predict=predict, packages=packages)

@@ -161,7 +161,7 @@ def test_the_report_ranks_by_time_that_could_be_won_back(backend):
         float([pending(backend) for _ in range(3)][-1])
     first, second = watching.report().sites
     assert (first.op, first.source, second.op) == ("print", "print(pending(backend))", "float")
-    assert "fetch" in first.fix and f"1. {__file__}:{first.lineno}" in str(watching.report())
+    assert "deferred" in first.fix and f"1. {__file__}:{first.lineno}" in str(watching.report())
 
 
 @needs("torch")

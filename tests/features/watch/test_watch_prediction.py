@@ -50,7 +50,7 @@ HARMLESS = [
     "y.detach().__setitem__(y > 0, 0)",
     "len(y), y.shape, model.to(device)",
     "(torch.ones(2, requires_grad=True) * 2).sum().item()",
-    "bridge.fetch(y).result(), bridge.to_torch(y)",
+    "bridge.fetch(y), bridge.to_torch(y)",
 ]
 
 
@@ -149,7 +149,7 @@ def test_no_sync_the_policy_and_nesting():
             y.item()
         y.item()
     assert (len(plain.events), len(outer.events)) == (0, 3)
-    assert "nothing about a run on a GPU" in str(plain.report()) and outer.report().notes == ()
+    assert "nothing about a run on a GPU" in str(plain.report()) and "nothing about" not in str(outer.report())
     with bridge.watch(predict=True, sync="raise"), pytest.raises(bridge.HostSyncError, match="on a GPU"):
         y.item()
 

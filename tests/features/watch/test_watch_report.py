@@ -177,7 +177,8 @@ def report():
 
 def test_users_text_stays_text(report):
     assert "&lt;b&gt;$x$&lt;/b&gt; [red]" in report._repr_html_() and "<b>" not in report._repr_html_()
-    hostile = dict.fromkeys(("source", "filename", "op", "via", "fix"), "<i>\x1b[2J\x9b\r\u202e")
+    texts = ("source", "filename", "op", "via", "fix", "library_filename", "library_source")
+    hostile = dict.fromkeys(texts, "<i>\x1b[2J\x9b\r\u202e")
     hostile = dataclasses.replace(report, sites=(dataclasses.replace(report.sites[0], **hostile),), notes=("<i>\x07",))
     assert str(hostile).replace("\n", "").isprintable() and "<i>" not in hostile.to_html()
 
@@ -199,7 +200,7 @@ def is_within(stored, written):
     return stored == written
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_report_opens_whole(version):
     path = ROOT / f"tests/data/watch-v{version}.json"
     report = bridge.Report.load(path)

@@ -220,8 +220,6 @@ def _rebuild_mapping(x: Any, keys: list[Any], old: list[Any], values: list[Any])
 
     def assign_to_copy() -> Any:
         new = copy.copy(x)
-        for key in new.keys() - items.keys():  # added while a fetch was on its way
-            del new[key]
         for key, value in items.items():
             new[key] = value
         return new

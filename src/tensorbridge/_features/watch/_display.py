@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._core._text import format_bytes, format_seconds, printable
 from ..._runtime._events import Event
-from ._records import Site
+from ._records import Site, short_path
 
 _SITES_SHOWN = 20
 
@@ -52,6 +52,12 @@ def _what(site: Site) -> str:
     return f"{kind} in {site.op} ({site.backend}){f' via {site.via}' if site.via else ''}"
 
 
+def library_line(site: Site) -> str:
+    """Empty if the site has none."""
+    where = f"in {short_path(site.library_filename)}:{site.library_lineno}  {site.library_source}"
+    return where.rstrip() if site.library_filename else ""
+
+
 def _cost(site: Site) -> str:
     calls = f"{_count(site.count, 'call')}, {format_bytes(site.nbytes)}"
     if site.kind == "predicted":
@@ -65,7 +71,7 @@ def _entries(sites: Sequence[Site]) -> Iterator[str]:
     for rank, site in enumerate(sites[:_SITES_SHOWN], 1):
         bullet = "-" if site.background else f"{rank}."
         yield from ("", f"{bullet} {site.filename}:{site.lineno}  {_what(site)}: {_cost(site)}")
-        yield from [f"     {site.source}"] if site.source else []
+        yield from (f"     {text}" for text in (site.source, library_line(site)) if text)
         yield from [] if site.background else [f"   fix: {site.fix}"]
     if len(sites) > _SITES_SHOWN:
         yield from ("", f"{_count(len(sites) - _SITES_SHOWN, 'cheaper site')} left out; the JSON has them all.")
@@ -93,7 +99,8 @@ def _row(site: Site) -> str:
         _element("td", text, "white-space:nowrap") for text in (*times, f"{site.count:,}", format_bytes(site.nbytes))
     ]
     place = _element("div", f"{site.filename}:{site.lineno}", "overflow-wrap:anywhere")
-    where = place + _element("div", site.source, "font-family:monospace")
+    lines = filter(None, (site.source, library_line(site)))
+    where = place + "".join(_element("div", text, "font-family:monospace") for text in lines)
     cells = [*figures, _element("td", _what(site)), f"<td>{where}</td>", _element("td", site.fix)]
     return f"<tr>{''.join(cells)}</tr>"
 

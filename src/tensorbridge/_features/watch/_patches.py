@@ -19,7 +19,9 @@ from ..._core._protocol import Backend
 from ..._native import accelerator
 from ..._runtime import _events
 from ...backends import _registry
-from . import _wrappers
+from .. import _fetch
+from .._fetch_worker import Fetched
+from . import _futures, _wrappers
 
 _NUMPY_READERS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 
@@ -141,6 +143,8 @@ def attach(observer: object) -> None:
         if _finder not in sys.meta_path:
             _finder.backends = {_registry.module_of(name): name for name in _registry.names()}
             sys.meta_path.insert(0, _finder)
+            _undo.enter_context(replaced(_fetch, "on_start", _futures.note_started))
+            _undo.enter_context(replaced(Fetched, "result", _futures.wrap_result(Fetched.result)))
     _patch_those_in_use()
 
 

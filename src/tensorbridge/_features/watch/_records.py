@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
+READ_AT_ONCE = "fetch().result()"  # the `op` of a fetch that hides a wait
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _LOOP_CALLS = 3
 _NEGLIGIBLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Site:
-    """The exact totals of one kind of call on one line."""
+    """The exact totals of one kind of call on one line of yours, and on one line of any library beneath it."""
 
     kind: str
     op: str
@@ -34,12 +37,22 @@ class Site:
     """The library that the line went through, if any."""
     background: bool = False
     """The calls were on threads that did not hold up the program."""
+    library_filename: str = ""
+    """With `library_lineno` and `library_source`, the line inside a library that made the calls, if any."""
+    library_lineno: int = 0
+    library_source: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recoverable", min(self.recoverable, self.seconds))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Site.__init__(self, **state)  # a pickle from the first release lacks the last three
+        Site.__init__(self, **state)  # a pickle from an earlier release lacks the last fields
+
+
+def short_path(filename: str) -> str:
+    """An installed file's path from site-packages, which is the same in any environment. Any other stays as it is."""
+    installed = _INSTALLED.match(filename)
+    return installed[1].replace("\\", "/") if installed else filename
 
 
 def is_compute_bound(site: Site) -> bool:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..._core import _stored
 from ..._runtime._events import Event, Frame
-from . import _display
+from . import _display, _entries
 from ._records import Site, is_stall
 
-_FORMAT_VERSION = 2
-_SINCE_VERSION_2 = ("recoverable", "via", "background")
+_FORMAT_VERSION = 3
+_SITE_FIELDS_SINCE = {
+    2: ("recoverable", "via", "background"),
+    3: ("library_filename", "library_lineno", "library_source"),
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,13 @@ class Report:
         """Write the JSON that `load` reads."""
         _stored.write(path, self.to_json())
 
+    def save_baseline(self, path: _stored.PathLike, *, root: _stored.PathLike = ".") -> None:
+        """Write the lines that made an implicit sync, as a short file to commit, for ``--baseline`` and `no_sync`.
+
+        The paths in it are relative to the folder `root`.
+        """
+        _stored.write(path, _entries.to_json(self.sites, Path(root).absolute()))
+
     def save_trace(self, path: _stored.PathLike) -> None:
         """Write what `to_trace` gives."""
         _stored.write(path, self.to_trace())
@@ -83,11 +94,12 @@ class Report:
     def load(cls, path: _stored.PathLike) -> Report:
         """Read a report that this release or an earlier one saved."""
         document = _stored.read(path, "watch", _FORMAT_VERSION)
-        is_first = document["version"] == 1
-        sites = tuple(_stored.records(path, document, "sites", Site, without=_SINCE_VERSION_2 if is_first else ()))
+        version = document["version"]
+        absent = tuple(name for since, names in _SITE_FIELDS_SINCE.items() if since > version for name in names)
+        sites = tuple(_stored.records(path, document, "sites", Site, without=absent))
         events = tuple(_stored.records(path, document, "events", Event, without=("stack", "background")))
         seconds = _stored.field(path, document, "seconds", float)
-        if is_first:
+        if version == 1:
             return cls(sites, events, seconds)
         _attach_stacks(path, document, events)
         notes = tuple(map(str, _stored.field(path, document, "notes", list)))

@@ -15,6 +15,7 @@ from ._records import Site
 from ._recovery import HostClock, Recovery
 
 _MAX_SITES = 10_000
+_MAX_CONTINUED_LINES = 6
 
 
 class _Key(NamedTuple):
@@ -26,10 +27,13 @@ class _Key(NamedTuple):
     via: str
     background: bool
     cause: Cause
+    library_filename: str
+    library_lineno: int
 
 
 @dataclass
 class _Sums:
+    situation: str
     count: int = 0
     seconds: float = 0.0
     nbytes: int = 0
@@ -47,10 +51,11 @@ class Totals:
         self._clock, self._recovery = HostClock(), Recovery()
 
     def add(self, event: Event, raw: RawEvent, place: Place) -> None:
-        key = _Key(*event[:5], place.via, event.background, raw.cause)
+        library_line = place.library_line[:2] if place.library_line else ("", 0)
+        key = _Key(*event[:5], place.via, event.background, raw.cause, *library_line)
         if key not in self._sites and len(self._sites) >= _MAX_SITES:
-            key = key._replace(filename="<other lines>", lineno=0, via="")
-        sums = self._sites.get(key) or self._sites.setdefault(key, _Sums())
+            key = key._replace(filename="<other lines>", lineno=0, via="", library_filename="", library_lineno=0)
+        sums = self._sites.get(key) or self._sites.setdefault(key, _Sums(place.situation))
         sums.count += 1
         sums.seconds += event.seconds
         sums.nbytes += event.nbytes
@@ -78,13 +83,25 @@ class Totals:
             figures = (sums.count, sums.seconds, sums.nbytes, implicit, sums.copied)
             source = linecache.getline(key.filename, key.lineno).strip()
             recoverable = sums.worked + sums.recovery.total(self._clock.read(now))
-            site = Site(*key[:5], *figures, source, "", recoverable, key.via, key.background)
-            found.append(_advice.with_fix(site, key.cause))
+            library_source = _continued_line(key.library_filename, key.library_lineno)
+            library = (key.library_filename, key.library_lineno, library_source)
+            site = Site(*key[:5], *figures, source, "", recoverable, key.via, key.background, *library)
+            found.append(_advice.with_fix(site, key.cause, sums.situation))
         return tuple(sorted(found, key=_rank))
 
     def recoverable(self, now: float) -> float:
         worked = math.fsum(sums.worked for sums in list(self._sites.values()))
         return worked + self._recovery.total(self._clock.read(now))
+
+
+def _continued_line(filename: str, lineno: int) -> str:
+    """A line's text, with the next ones while it leaves a bracket open. Alone, ``if (`` would identify nothing."""
+    text = ""
+    for n in range(lineno, lineno + _MAX_CONTINUED_LINES):
+        text = f"{text} {linecache.getline(filename, n).strip()}".strip()
+        if sum(map(text.count, "([{")) <= sum(map(text.count, ")]}")):
+            break
+    return text
 
 
 def _rank(site: Site) -> tuple[float, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import traceback
 from collections.abc import Iterable
 from types import FrameType
 
@@ -12,6 +13,7 @@ from ..._core._errors import InvalidArgumentError, check_choice
 from ..._core._options import MODES, Mode
 from ..._runtime import _policy
 from ..._runtime._events import Event, Frame, RawEvent
+from ...backends import _registry
 from . import _patches, _places, _threads
 from ._report import Report
 from ._totals import Totals
@@ -21,6 +23,11 @@ _NOT_ASYNCHRONOUS = (
     "For torch, predict=True or --predict finds the lines that would wait there."
 )
 _NOT_PREDICTED = "Nothing was predicted: the thread that began the watch did not import torch."
+_CPU_BRANCHES = "Wherever the program or a library tests for a GPU, it took the branch for a CPU."
+_ASKED_FOR_CUDA = (
+    "The program stopped where it asked for CUDA, and prediction runs on the CPU. Put that call under "
+    "`if torch.cuda.is_available():`, and to move a tensor write .to(device)."
+)
 
 
 def _package_names(packages: str | Iterable[str]) -> frozenset[str]:
@@ -64,7 +71,7 @@ class watch:
         self._stacks: dict[tuple[Frame, ...], tuple[Frame, ...]] = {}
         self._setting: _policy.SyncSetting | None = None
         self._elapsed = self._started = 0.0
-        self._is_asynchronous = self._predicts = self._has_predicted = False
+        self._is_asynchronous = self._predicts = self._has_predicted = self._asked_for_cuda = False
         self._predictions = contextlib.ExitStack()
 
     def __enter__(self) -> watch:
@@ -83,6 +90,7 @@ class watch:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._note_failure(exception[1] if exception else None)
         if self._setting in _policy.enforced:
             _policy.enforced.remove(self._setting)
         self._elapsed, self._setting = time.perf_counter() - self._started, None
@@ -90,6 +98,11 @@ class watch:
             self._predictions.close()
         finally:
             _patches.detach(self)
+
+    def _note_failure(self, error: object) -> None:
+        """Learn from the exception that ended the program, if one did."""
+        frames = [frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))]
+        self._asked_for_cuda |= bool(frames) and frames[-1].f_globals.get("__name__") == "torch.cuda"
 
     def _locate(self, frame: FrameType, backend: str) -> _places.Place:
         return _places.locate(frame, backend, self._packages, self._owner)
@@ -112,8 +125,15 @@ class watch:
 
     def _notes(self) -> tuple[str, ...]:
         if self._predict:
-            return () if self._has_predicted else (_NOT_PREDICTED,)
+            if not self._has_predicted:
+                return (_NOT_PREDICTED,)
+            return (_ASKED_FOR_CUDA if self._asked_for_cuda else _CPU_BRANCHES,)
         return () if self._is_asynchronous else (_NOT_ASYNCHRONOUS,)
+
+    def _saw_only_torch_on_a_cpu(self) -> bool:
+        """Whether no wait could have been seen. With JAX imported, say, finding none may be a true result."""
+        frameworks = [backend.name for backend in _registry.imported() if backend.blockers()]
+        return frameworks == ["torch"] and not (self._predict or self._is_asynchronous)
 
     def report(self) -> Report:
         """The call sites so far, starting with the one where most could be won back."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -20,15 +21,19 @@ from ..._runtime._events import RawEvent
 _SPELLINGS = {"__array__": "np.asarray", "__repr__": "print", "__str__": "print", "__reduce__": "pickle"}
 
 
-def _nbytes(x: Any) -> int:
+def nbytes_of(x: Any) -> int:
     dtype = _dtypes.from_framework(x.dtype) if not isinstance(x.dtype, type) else np.dtype(x.dtype)
     return math.prod(x.shape) * (0 if dtype is None else dtype.itemsize)
 
 
+def at_users_line() -> contextlib.AbstractContextManager[None]:
+    """Inside, a warning is placed where the watches place an event."""
+    return _sites.warning_at_own_line(frozenset().union(*(observer._packages for observer in _events.observers)))
+
+
 def _enforce(backend: Backend, kind: str, wait: Wait) -> None:
     if mode := _policy.watched_mode():
-        packages = frozenset().union(*(observer._packages for observer in _events.observers))
-        with _sites.warning_at_own_line(packages):
+        with at_users_line():
             _policy.report_wait(mode, kind, wait, backend.name)
 
 
@@ -41,7 +46,7 @@ def observe(backend: Backend, kind: str, wait: Wait, call: Callable[[], Any], co
         if wait.blocks:
             _enforce(backend, kind, wait)
         # Before the wait, this costs the program nothing.
-        places, nbytes = _events.locate(backend.name), _nbytes(wait.array)
+        places, nbytes = _events.locate(backend.name), nbytes_of(wait.array)
         copied = copies or (kind == "transfer" and wait.cause in ("values", "upload"))
         result = call()
     seconds = 0.0 if kind == "predicted" else time.perf_counter() - started
@@ -65,7 +70,7 @@ def _read_unfinished(
         result = call()
     if waited:
         seconds = time.perf_counter() - started
-        _events.record(RawEvent("sync", wait.op, backend.name, seconds, _nbytes(x), True, False, copies, wait.cause))
+        _events.record(RawEvent("sync", wait.op, backend.name, seconds, nbytes_of(x), True, False, copies, wait.cause))
     return result
 
 
@@ -91,7 +96,7 @@ def wrap(backend: Backend, blocker: Blocker, original: Callable[..., Any]) -> Ca
             return original(x, *args, **kwargs)
         started = time.perf_counter()
         result = original(x, *args, **kwargs)
-        _events.record(RawEvent("copy", op, backend.name, time.perf_counter() - started, _nbytes(x), copied=True))
+        _events.record(RawEvent("copy", op, backend.name, time.perf_counter() - started, nbytes_of(x), copied=True))
         return result
 
     return wrapper
