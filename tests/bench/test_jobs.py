@@ -442,3 +442,24 @@ def test_rows_that_one_run_has_are_listed_and_not_counted(tmp_path, capsys):
     assert main(["bench", "compare", f"{tmp_path}/a.json", f"{tmp_path}/b.json", "--fail-on-regression"]) == 0
     _, removed, added = capsys.readouterr().out.split("only in the")
     assert first.strategy in removed and third.strategy in added and "0 of 1 rows changed" in added
+
+
+def test_a_result_that_is_reused_or_loses_a_sign_is_wrong():
+    cache, buffer = {}, np.empty(3)
+    custom = {
+        "right": lambda x, target: x.copy(),
+        "cached": lambda x, target: cache.setdefault(target, x.copy()),
+        "one buffer": lambda x, target: np.positive(x, out=buffer)[:],
+        "adds zero": lambda x, target: x + 0,
+    }
+    found = verdicts(sample=np.array([-0.0, 1, np.nan]), targets="numpy", options={"copy": True}, custom=custom)
+    assert found["right"] == found["bridge-copy"] == "copied" and found["adds zero"] == "wrong: the values differ"
+    assert found["cached"] == found["one buffer"] == "wrong: two results share memory, against copy=True"
+
+
+@pytest.mark.parametrize("backend", [name for name in ("numpy", "torch") if have(name)])
+def test_a_sample_keeps_its_ties(backend):
+    weights = bridge.convert(np.arange(4.0), backend)
+    first, tied, other = pickle.loads(_pickling.dumps([weights, weights[:], weights + 0]))
+    assert first is not tied and bridge.shares_memory(first, tied) and not bridge.shares_memory(first, other)
+    assert tied.tolist() == [0, 1, 2, 3]

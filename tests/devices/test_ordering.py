@@ -129,6 +129,37 @@ def test_a_foreign_producer(target, protocol):
     assert_all(seen(), value)
 
 
+@race
+@pytest.mark.parametrize("call", ["fetch", "cupy", "tree"])
+def test_a_foreign_producers_stream_waits_for_a_copy(call):
+    overwrite_after_a_copy(call, "interface")
+
+
+@pytest.mark.parametrize("call", ["fetch", "cupy", "torch", "tree"])
+def test_the_host_waits_for_a_copy_if_no_stream_is_named(call):
+    overwrite_after_a_copy(call, "dlpack")
+
+
+def overwrite_after_a_copy(call, protocol):
+    require("cupy", "torch")
+    calls = {"fetch": bridge.fetch, "tree": lambda x: bridge.convert_tree([x, x.x], "cupy", copy=True, sync="allow")[0]}
+    start = calls.get(call, lambda x: bridge.convert(x, call, copy=True, sync="allow"))
+    finish = (lambda future: future.result()) if call == "fetch" else read
+    value, theirs = serial(), own_stream("cupy")
+    with theirs:
+        foreign = Foreign(upload("cupy", np.full(64, value, np.float32)), theirs, protocol)
+    with own_stream("cupy"), own_stream("torch"):
+        finish(start(foreign))
+        gpu.finish_everything()
+        with Slow("cupy") as slow:
+            result = start(foreign)
+            queue_write(foreign.x, 0, theirs.ptr)
+            gpu.overtake(stream_of("cupy"))
+        assert_all(finish(result), value)
+        plan = bridge.explain(foreign, "cupy", copy=True)
+    assert bool(slow.waits) == plan.syncs == ("names no stream" in str(plan)) == (protocol == "dlpack")
+
+
 class Boxed:
     def __init__(self, inner):
         self.inner = inner

@@ -8,7 +8,8 @@ from compare import (
     reads_past_the_end,
     saves_the_threads_position,
 )
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -29,6 +30,9 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch):
         self.net(**batch)
+
+    def predict_step(self, batch):
+        return 0
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01)
@@ -94,3 +98,40 @@ def test_a_loader_that_lightning_would_have_split_among_processes_is_told_of(rec
             list(bridge.prefetch(DataLoader(Points(), 4, shuffle=True), "torch"))
     finally:
         torch.distributed.destroy_process_group()
+
+
+def trainer_with(**options):
+    return lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET, **options)
+
+
+def test_a_combined_loader_is_refused_and_its_remedy_works():
+    class Both(Model):
+        def training_step(self, batch):
+            return self.net(**batch["a"])["loss"] + self.net(**batch["b"])["loss"]
+
+    def loaders(wrap):
+        return {name: wrap(DataLoader(Points(), 4, sampler=DistributedSampler(Points(), 1, 0))) for name in "ab"}
+
+    def program(wrap, folder):
+        trainer_with().fit(model := Both(), CombinedLoader(loaders(wrap)))
+        return model.net.outcome()
+
+    with pytest.raises(bridge.BridgeError, match="Prefetch each loader"):
+        trainer_with().fit(Both(), bridge.prefetch(CombinedLoader(loaders(lambda x: x)), "torch"))
+    assert_transparent(program, "torch", [hides("sampler", "batch_sampler")])
+
+
+def test_overfitting_needs_a_loader_that_does_not_shuffle():
+    with pytest.raises(bridge.InvalidArgumentError, match="shuffle=False"):
+        trainer_with(overfit_batches=1).fit(Model(), bridge.prefetch(DataLoader(Points(), 4, shuffle=True), "torch"))
+    (trainer := trainer_with(overfit_batches=1)).fit(Model(), bridge.prefetch(DataLoader(Points(), 4), "torch"))
+    assert trainer.global_step == 2
+
+
+def test_a_prediction_writer_is_told_that_it_gets_no_indices():
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, *arguments):
+            pass
+
+    with pytest.warns(RuntimeWarning, match="batch_indices are empty"):
+        trainer_with(callbacks=[Writer()]).predict(Model(), bridge.prefetch(DataLoader(Points(), 4), "torch"))

@@ -64,6 +64,11 @@ def test_resuming_in_the_middle_of_an_epoch(rewraps):
     assert_transparent(stop_and_resume, "torch", faults, rewraps=rewraps)
 
 
+@pytest.mark.filterwarnings("error:skip_first_batches builds")
+def test_the_remedy_ends_the_warning():
+    run(lambda wrap, folder: stop_and_resume(wrap, folder, True), lambda x: bridge.prefetch(x, "torch"))
+
+
 def test_an_epoch_that_is_resumed_without_us_is_told_of():
     with pytest.warns(RuntimeWarning, match="get_resumed_dataloader"):
         run(lambda wrap, folder: stop_and_resume(wrap, folder, False), lambda x: bridge.prefetch(x, "torch"))

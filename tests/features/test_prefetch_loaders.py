@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import among, jax, needs, run_python, torch
+from oracle import among, jax, needs, run_python, torch, x64
 
 import tensorbridge as bridge
 from tensorbridge import testing
@@ -323,6 +323,122 @@ class TestLoops:
 
         with pytest.raises(FileNotFoundError, match="no such shard"):
             iter(ahead(Missing()))
+
+
+class Rewindable:
+    """Its own iterator. It stays at its end until it is reset, or with `rewinds`, starts again by itself."""
+
+    def __init__(self, rewinds=False):
+        self.n, self.rewinds = 0, rewinds
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.n >= 4:
+            self.n *= not self.rewinds
+            raise StopIteration
+        self.n += 1
+        return np.array([self.n])
+
+    def reset(self):
+        self.n = 0
+
+    def skip(self):
+        self.n += 1
+
+    def state_dict(self):
+        return {"n": self.n}
+
+    def load_state_dict(self, state):
+        self.n = state["n"]
+
+
+class TestIteratorsThatRestart:
+    @given(
+        st.booleans(), st.integers(1, 5), st.lists(st.sampled_from(["next", "next", "all", "reset", "save", "load"]))
+    )
+    def test_any_program(self, rewinds, depth, steps):
+        def program(batches):
+            log, saved = [], [{"n": 1}]
+            actions = {
+                "next": lambda: values(itertools.islice(batches, 1)),
+                "all": lambda: values(batches),
+                "reset": batches.reset,
+                "save": lambda: saved.append(batches.state_dict()),
+                "load": lambda: batches.load_state_dict(saved[-1]),
+            }
+            log += [actions[step]() for step in steps]
+            return log, saved, values(batches), values(batches)
+
+        assert_transparent(program, lambda: Rewindable(rewinds), lambda source: ahead(source, depth))
+
+    def test_what_might_move_it_is_refused_only_while_batches_are_ahead(self):
+        batches = ahead(Rewindable())
+        skip = batches.skip
+        skip()
+        assert next(batches) == 2
+        for change in (skip, lambda: setattr(batches, "n", 0)):
+            with pytest.raises(bridge.InvalidArgumentError, match="ahead of the loop"):
+                change()
+        assert values(batches) == [[3], [4]]
+        batches.n = 3
+        assert values(batches) == [[4]]
+
+    def test_a_loop_has_the_state_of_the_loaders_iterator(self):
+        class Loader:
+            def __iter__(self):
+                return Rewindable()
+
+        def program(loader):
+            loop = iter(loader)
+            return loop.state_dict(), [loop.state_dict() for _ in loop], loop.state_dict()
+
+        assert_transparent(program, Loader)
+        assert not hasattr(iter(ahead([])), "state_dict")
+
+
+@needs("torch")
+class TestSettingsThatChange:
+    def stream(self):
+        weights = torch.ones(1, requires_grad=True)
+        return bridge.prefetch((weights * n for n in range(8)), "torch")
+
+    @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+    @pytest.mark.parametrize("before", [0, 1, 3])
+    def test_one_batch_without_gradients(self, mode, before):
+        batches = self.stream()
+        assert all(x.requires_grad for x in itertools.islice(batches, before))
+        with getattr(torch, mode)():
+            assert not next(batches).requires_grad or before
+        assert [x.requires_grad for x in batches] == [True] * (7 - before)
+
+    def test_those_that_were_already_ahead_are_told_of(self):
+        batches = self.stream()
+        with torch.no_grad():
+            next(batches), next(batches)
+        with pytest.warns(RuntimeWarning, match="no gradient"):
+            assert [x.requires_grad for x in batches] == [False] * 2 + [True] * 4
+
+    @needs("jax")
+    def test_x64_and_the_policy(self):
+        batches = bridge.prefetch(iter([np.array([0.1])] * 3), "jax")
+        with x64():
+            assert next(batches).dtype == np.float64
+        with bridge.policy(lossy="raise"), pytest.raises(bridge.LossyConversionError):
+            next(batches)
+        with bridge.policy(lossy="allow"):
+            assert values(batches) == [[np.float32(0.1)]]
+
+
+@needs("torch")
+def test_the_remedy_for_stopping_early():
+    def program(wrap):
+        sampler = torch.utils.data.RandomSampler(range(12), True, 70, torch.Generator().manual_seed(0))
+        loader = torch.utils.data.DataLoader(range(12), 2, sampler=sampler)
+        return [values(wrap(itertools.islice(loader, 15))) for _ in range(3)]
+
+    assert program(ahead) == program(iter)
 
 
 class TestOtherProcesses:

@@ -100,3 +100,19 @@ def test_what_cannot_be_copied_passes_as_it_is():
 
     handle = Handle(1)
     assert bridge.fetch([np.ones(1), handle]).result()[1] is handle
+
+
+@pytest.mark.parametrize("dtype", ["U3", object, "datetime64[D]"])
+@pytest.mark.parametrize("target", among("torch", "jax"))
+def test_a_kept_array(dtype, target):
+    labels = np.array(["1", "2", "3"] if dtype != "datetime64[D]" else [1, 2, 3], dtype)
+    buffer = labels[:1].copy()
+
+    def batches():
+        for label in labels:
+            buffer[0] = label
+            yield buffer, buffer
+
+    found = all_read_first(batches(), target, unsupported="keep")
+    assert [first[0] for first, second in found if first is second] == list(labels)
+    assert all_read_first(batches(), target, unsupported="keep", donate=True)[0][0] is buffer

@@ -45,6 +45,7 @@ class SourceState:
     traced: bool = False
     managed: bool = False
     carrier: Capabilities = _ANY_CARRIER
+    producer: str | None = None  # of another library's CUDA memory: "named" or "unknown", as its stream is
     loss: str | None = None  # the warning, if it has a meaning that its values alone do not
 
     @property

@@ -11,7 +11,7 @@ from .._core._dtypes import NDArray
 from .._core._feature_hooks import Arrivals
 from .._core._protocol import ArrayInfo
 from .._core._view import View
-from . import _driver, _staging
+from . import _driver, _handover, _staging
 from ._downloads import Download, Downloads
 
 _Source = tuple[Download, Any, ArrayInfo]  # with the array that holds the memory
@@ -28,9 +28,12 @@ def start_fetch(sources: Sequence[tuple[Download, View]]) -> Arrivals:
     is_little = _staging.pool.has_room_for_little(views[0].info.device.number or 0, sizes)
     dense = [(download, *_dense(view, must_copy=not is_little)) for download, view in sources]
     if is_little:
-        return _queue(dense, on_side_stream=False)
-    lanes = {(view.info.device.number or 0, view.backend.consumer_stream(view.info.device)) for view in views}
-    return functools.partial(_bring_over, dense, [_driver.CudaEvent(*lane, sleeps=True) for lane in lanes])
+        arrivals = _queue(dense, on_side_stream=False)
+    else:
+        lanes = {(view.info.device.number or 0, view.backend.consumer_stream(view.info.device)) for view in views}
+        arrivals = functools.partial(_bring_over, dense, [_driver.CudaEvent(*lane, sleeps=True) for lane in lanes])
+    _handover.hold_back(views)
+    return arrivals
 
 
 def _dense(view: View, must_copy: bool) -> tuple[Any, ArrayInfo]:

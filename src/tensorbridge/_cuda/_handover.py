@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from .._core import _dlpack
 from .._core._devices import Device
-from .._core._protocol import Backend
+from .._core._facts import shared_state
+from .._core._protocol import ArrayInfo, Backend
+from .._core._view import View
 from . import _driver, _leases
 
 
@@ -34,6 +37,34 @@ def adopt(capsule: object, x: Any, source: Backend, target: Backend, device: Dev
         else:
             capsule = _leases.leased(capsule, target, device)
     return target.adopt_dlpack(capsule, device)
+
+
+class ForeignView(View):
+    """Another library's memory, in a carrier's array. `stream` is the one on which that library writes, if it says."""
+
+    def __init__(self, carrier: Backend, wrapped: Any, info: ArrayInfo, stream: int | None) -> None:
+        super().__init__(carrier, wrapped, wrapped, info)
+        self.stream = stream
+        self.state = shared_state(**vars(self.state) | {"producer": "unknown" if stream is None else "named"})
+
+
+def hold_back(views: Iterable[View]) -> None:
+    """Put the later writes of other libraries behind the copies that have just been queued from these views.
+
+    Where a library names no stream, only waiting here can do that.
+    """
+    foreign = [view for view in views if isinstance(view, ForeignView)]
+    lanes = {
+        (view.info.device.number or 0, view.backend.consumer_stream(view.info.device), view.stream) for view in foreign
+    }
+    for number, ours, theirs in lanes:
+        assert ours is not None
+        if theirs is None:
+            with _driver.On(number):
+                if not _driver.is_capturing(ours):
+                    _driver.CudaEvent(number, ours).wait()
+        elif theirs != ours:
+            _driver.order(number, ours, theirs)
 
 
 def _name_streams(source: Backend, target: Backend) -> bool:

@@ -34,7 +34,10 @@ class Block:
         return span
 
     def add_event(self, number: int, stream: int) -> _driver.CudaEvent:
-        """One for each stream that uploads from this block, to be recorded again behind each copy."""
+        """One for each stream that uploads from this block, to be recorded again behind each copy.
+
+        The per-thread streams of all threads share one: `copy_up` records it on the legacy stream, behind them all.
+        """
         return self.events.setdefault((number, stream), _driver.CudaEvent(number, None))
 
     def is_held(self) -> bool:

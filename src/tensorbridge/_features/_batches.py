@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._core._devices import Device
 from .._core._dlpack import PER_THREAD_STREAM
 from .._core._imports import load
 from .._core._protocol import Backend
-from .._runtime import _executor
+from .._runtime import _executor, _policy
 from .._runtime._cache import Request, request_at
 from .._sources._sparse import adapter_of
 from ..backends import _registry
+from ._modes import current_modes
 from .trees._tree import FlatTree
 from .trees._unopened import warn_of_unopened
 
@@ -42,6 +45,14 @@ def _needs_the_loaders_stream(x: Any, backend: Backend) -> bool:
     return _registry.find(x) is None and (hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"))
 
 
+def _copy_of_kept(x: Any) -> Any:
+    """A copy of an array that the target cannot hold, by its own library. Arrow's, which never change, offer none."""
+    if isinstance(x, np.ndarray):
+        return x.copy("K")
+    method = getattr(x, "clone", None) or getattr(x, "copy", None)
+    return method() if callable(method) else x
+
+
 class ConvertedBatch(NamedTuple):
     """Converted, but perhaps still arriving on the background thread's streams."""
 
@@ -64,6 +75,7 @@ class BatchConverter:
     """Made on the caller's thread, whose current device and settings it keeps."""
 
     def __init__(self, request: Request, given: dict[str, Any]) -> None:
+        self._request, self._given, self.modes = request, given, current_modes()
         self._backend, device = request.backend, request.device
         can = self._backend.capabilities()
         self._names_stream = can.names_stream
@@ -75,12 +87,17 @@ class BatchConverter:
         self._gpu = gpu
         backends = dict.fromkeys([*_registry.imported(), self._backend])
         self.settings = [each._background_hooks().settings(gpu if each is self._backend else None) for each in backends]
+        self.settings.append(_policy.policy(lossy=self.modes.lossy))
         if gpu is not None:
             self.settings.append(load(".._cuda._driver", __package__).apart_from_captures())
         self._sharing = request_at((self._backend, device), given).variant(in_tree=True)
         self._copying = self._sharing
         if not (request.options.donate or request.options.copy):
             self._copying = self._sharing.variant(copy=True)
+
+    def renewed(self) -> BatchConverter:
+        """Another like it, with the settings that this thread has now."""
+        return BatchConverter(self._request, self._given)
 
     def convert(self, tree: Any) -> ConvertedBatch:
         flat, backend = FlatTree(tree, self._backend.name, snapshot=True), self._backend
@@ -98,12 +115,17 @@ class BatchConverter:
                 owner = _registry.find(leaf)
                 groups.setdefault(owner is not None and owner.capabilities().access == "immutable", []).append(n)
         for never_changes, positions in groups.items():
+            sources, request = [flat.leaves[n] for n in positions], self._sharing if never_changes else self._copying
             results = _executor.start(
-                [flat.leaves[n] for n in positions],
-                self._sharing if never_changes else self._copying,
+                sources,
+                request,
                 lambda error, index: flat.locate(error, positions[index], "batch"),  # noqa: B023
                 "prefetch",
             ).finish()
+            if request.options.copy and request.options.unsupported == "keep":
+                kept = {id(x): x for x, result in zip(sources, results, strict=True) if result is x}
+                copies = {key: _copy_of_kept(x) for key, x in kept.items()}
+                results = [copies.get(id(x), x) for x in results]
             for n, result in zip(positions, results, strict=True):
                 flat.leaves[n] = result
         converted = [n for positions in groups.values() for n in positions] if self._names_stream else []

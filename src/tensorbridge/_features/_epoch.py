@@ -6,6 +6,7 @@ import atexit
 import collections
 import contextlib
 import contextvars
+import functools
 import os
 import queue
 import threading
@@ -18,6 +19,7 @@ from .._core._errors import InvalidArgumentError
 from .._runtime import _sites
 from . import _loaders
 from ._batches import BatchConverter, ConvertedBatch
+from ._modes import Modes, current_modes, warn_if_outdated
 
 _PATIENCE_SECONDS = 10.0  # for a loader that is in the middle of a batch when the loop ends
 _running: set[Epoch] = set()
@@ -29,6 +31,8 @@ class Outcome(NamedTuple):
     batch: ConvertedBatch | None = None
     error: BaseException | None = None
     state: _loaders.State | None = None  # the source's, just after the read
+    iterator_state: _loaders.State | None = None  # the same of its iterator, if that is another object
+    modes: Modes | None = None  # under which the batch was made
 
 
 _Reply = queue.SimpleQueue[Outcome]
@@ -42,8 +46,14 @@ class Epoch:
     and gets, so wherever it is interrupted, no lock is held and every reply that it knows of will come.
     """
 
-    def __init__(self, source: Any, converter: BatchConverter, depth: int, on_demand: Container[int]) -> None:
+    def __init__(
+        self, source: Any, converter: BatchConverter, depth: int, on_demand: Container[int], modes: Modes
+    ) -> None:
         self.iterator: Iterator[Any] | None = None
+        self.iterator_getters: list[str] = []
+        self.iterator_state: _loaders.State | None = None  # as of the last read that was taken
+        self._last_modes = modes  # the loop's, at its last call
+        self._in_force: BatchConverter | None = None  # the one whose settings the thread has entered
         self.is_stopped = False
         self._source, self._converter, self._depth, self._on_demand = source, converter, depth, on_demand
         self._getters = _loaders.methods(source, _loaders.STATE_GETTERS)
@@ -74,18 +84,31 @@ class Epoch:
         return self._request(self._open).get().error
 
     def take(self) -> Outcome:
-        """Wait for the next read, and keep `depth` more under way."""
+        """Wait for the next read, and keep `depth` more under way.
+
+        A read has the settings of the call that asks for it. The first call under new settings may be the only one,
+        as in `with no_grad(): next(batches)`, so it asks for nothing ahead.
+        """
         if self._process != os.getpid():
             raise InvalidArgumentError(
                 "cannot go on with a loop over prefetch that began before a fork, because its thread is in the "
                 "parent process. Start a new loop over a loader in this process."
             )
+        modes = current_modes()
+        depth, self._last_modes = self._depth if modes == self._last_modes else 0, modes
         if not self._ahead:
             self._read_ahead()
         outcome = self._ahead.popleft().get()
-        while outcome.batch is not None and len(self._ahead) < self._depth and self._reads not in self._on_demand:
+        while outcome.batch is not None and len(self._ahead) < depth and self._reads not in self._on_demand:
             self._read_ahead()
+        self.iterator_state = outcome.iterator_state or self.iterator_state
+        if outcome.modes is not None:
+            warn_if_outdated(outcome.modes, modes)
         return outcome
+
+    def is_ahead(self) -> bool:
+        """Whether it has asked for reads that the loop has not taken."""
+        return bool(self._ahead)
 
     def settle(self) -> None:
         """Wait until the thread has left the source alone. It stays so until the next `take`."""
@@ -106,7 +129,9 @@ class Epoch:
         self._ahead.clear()
 
     def _read_ahead(self) -> None:
-        self._ahead.append(self._request(self._read))
+        if self._converter.modes != self._last_modes:
+            self._converter = self._converter.renewed()
+        self._ahead.append(self._request(functools.partial(self._read, self._converter)))
         self._reads += 1
 
     def _request(self, call: Callable[[], Outcome]) -> _Reply:
@@ -129,23 +154,36 @@ class Epoch:
                 self._close()
 
     def _open(self) -> Outcome:
-        for settings in self._converter.settings:
-            self._settings.enter_context(settings)
+        self._enter_settings(self._converter)
         self.iterator = iter(self._source)
+        self.iterator_getters = _loaders.methods(self.iterator, _loaders.STATE_GETTERS)
         return Outcome()
 
-    def _read(self) -> Outcome:
-        outcome = _attempt(self._convert_next)
+    def _enter_settings(self, converter: BatchConverter) -> None:
+        """Only when they change, so that those of a `with` block in a generator last from batch to batch."""
+        if converter is not self._in_force:
+            self._in_force = converter
+            self._settings.close()
+            for settings in converter.settings:
+                self._settings.enter_context(settings)
+
+    def _read(self, converter: BatchConverter) -> Outcome:
+        self._enter_settings(converter)
+        iterator = self.iterator
+        outcome = _attempt(functools.partial(self._convert_next, converter))
         if self._getters and (outcome.batch is not None or outcome.error is not None):
-            return outcome._replace(state=_loaders.snapshot(self._source, self._getters))
+            outcome = outcome._replace(state=_loaders.snapshot(self._source, self._getters))
+        if self.iterator_getters and iterator is not None:
+            known = outcome.state if iterator is self._source else None
+            outcome = outcome._replace(iterator_state=known or _loaders.snapshot(iterator, self.iterator_getters))
         return outcome
 
-    def _convert_next(self) -> Outcome:
+    def _convert_next(self, converter: BatchConverter) -> Outcome:
         end = object()
         if self.iterator is None or (tree := next(self.iterator, end)) is end:
             self.iterator = None  # asked again, some would start another epoch
             return Outcome()
-        return Outcome(self._converter.convert(tree))
+        return Outcome(converter.convert(tree), modes=converter.modes)
 
     def _close(self) -> None:
         try:

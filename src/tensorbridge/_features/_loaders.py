@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import sys
+import traceback
 import weakref
 from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType, GeneratorType, WrapperDescriptorType
 from typing import Any
 
-from .._core._errors import InvalidArgumentError
+from .._core._errors import BridgeError, InvalidArgumentError
 from .._runtime import _sites
 
 # The first of each is the convention of torchdata, `datasets` and Lightning, and the second is Grain's.
 STATE_GETTERS = ("state_dict", "get_state")
 STATE_SETTERS = ("load_state_dict", "set_state")
 ADVANCING = frozenset({"send", "throw", "next", "get_next", "get_next_as_optional"})  # methods of iterators
+RESTARTING = frozenset({"reset", "rewind", "close"})  # after these, where an iterator had got to no longer counts
 
 _LIGHTNING = ("lightning", "pytorch_lightning")
 _SPLITTERS = (*_LIGHTNING, "accelerate")
@@ -23,6 +25,7 @@ _SPLITTERS = (*_LIGHTNING, "accelerate")
 State = dict[str, Any]  # by getter, what it returned or the exception that it raised
 
 _closed_early: weakref.WeakSet[Any] = weakref.WeakSet()
+_resumed: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders that a Trainer has rebuilt, until we see the new one
 
 
 def methods(source: Any, names: Iterable[str]) -> list[str]:
@@ -139,14 +142,65 @@ def is_probe(source: Any, caller: FrameType | None) -> bool:
     return _runs(caller, "_check_dataloader_iterable", _LIGHTNING) and _is_data_loader(source)
 
 
-def warn_if_rebuilding(caller: FrameType | None) -> None:
-    """Warn if `caller`, which has asked for the dataset, is known to make a loader of its own from it."""
-    if _runs(caller, "skip_first_batches", ["accelerate"]):
+def refuse_if_combined(source: Any, caller: FrameType | None) -> None:
+    """Lightning would take a prefetched CombinedLoader for one loader, and never tell its samplers the epoch."""
+    if _runs(caller, "_check_dataloader_iterable", _LIGHTNING) and hasattr(source, "flattened"):
+        raise BridgeError(  # not a TypeError, which Lightning would replace with its own
+            "Lightning cannot use a CombinedLoader that is inside prefetch: it would not reshuffle it or unpack its "
+            'batches. Prefetch each loader, as in CombinedLoader({"a": prefetch(a, "torch"), ...}).'
+        )
+
+
+def check_reader(source: Any, name: str, caller: FrameType | None) -> None:
+    """Warn or refuse if `caller`, which has asked for attribute `name`, is known to need the loader itself."""
+    if caller is not None and caller.f_code.co_name == "<listcomp>":  # before Python 3.12
+        caller = caller.f_back
+    if name == "dataset" and _runs(caller, "skip_first_batches", ["accelerate"]):
+        if _is_in_an_override(caller):
+            _resumed.add(source)
+        else:
+            _warn_of_skipping()
+    elif name == "dataset" and _runs(caller, "_resolve_overfit_batches", _LIGHTNING):
+        raise InvalidArgumentError(
+            "overfit_batches makes Lightning rebuild a loader without its shuffling, which it cannot do inside "
+            "prefetch. Pass shuffle=False and no sampler to the DataLoader, or leave out prefetch."
+        )
+    elif name == "batch_sampler" and _runs(caller, "_get_batch_indices", _LIGHTNING):
         _sites.warn_once(
-            "skip_first_batches builds a new loader, whose batches are neither prefetched nor converted. "
-            "Call prefetch on its result; in a Trainer, do so in get_resumed_dataloader.",
+            "a prediction writer's batch_indices are empty, because Lightning cannot track a loader that is inside "
+            "prefetch. Have the dataset give each sample's index, or predict without prefetch.",
             RuntimeWarning,
         )
+
+
+def _is_in_an_override(caller: FrameType | None) -> bool:
+    """Whether the new loader goes to a Trainer's subclass, which may yet prefetch it."""
+    return any(
+        frame.f_code.co_name == "get_resumed_dataloader" and _sites.package_of(frame) != "transformers"
+        for frame, _ in traceback.walk_stack(caller)
+    )
+
+
+def note_prefetched(source: Any) -> None:
+    """`source` may be what a Trainer's subclass was given to resume with."""
+    for loader in list(_resumed):
+        if loader.dataset is getattr(source, "dataset", None):
+            _resumed.discard(loader)
+
+
+def warn_if_resumed_without_us(source: Any) -> None:
+    """At a loader's next epoch, it is known that its resumed one was not prefetched."""
+    if _resumed and any(loader is source for loader in _resumed):
+        _resumed.discard(source)
+        _warn_of_skipping()
+
+
+def _warn_of_skipping() -> None:
+    _sites.warn_once(
+        "skip_first_batches builds a new loader, whose batches are neither prefetched nor converted. Give it the "
+        "loader itself, and prefetch its result. In a Trainer, prefetch the result of get_resumed_dataloader.",
+        RuntimeWarning,
+    )
 
 
 def _runs(frame: FrameType | None, function: str, packages: Container[str]) -> bool:

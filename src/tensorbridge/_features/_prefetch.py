@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import operator
 import pickle
 import sys
@@ -49,6 +50,7 @@ def prefetch(batches: Iterable[Any], to: Any, /, *, depth: int = 2, **options: U
         remedy = "Call it first" if callable(batches) else "Pass a loader, a dataset, a generator or a list"
         raise InvalidArgumentError(f"cannot prefetch from a {type_name(batches)}: it is not iterable. {remedy}.")
     _loaders.refuse_if_closed(batches)
+    _loaders.note_prefetched(batches)
     request = request_for(to, options)
     request.backend.resolve_device(request.device)
     if request.options.copy is False and not request.options.donate:
@@ -80,8 +82,9 @@ class Prefetched:
         return _loaders.class_to_report(self._prefetch_feed.source) or type(self)
 
     def __iter__(self) -> Iterator[Any]:
-        feed = self._prefetch_feed
-        return iter(()) if _loaders.is_probe(feed.source, sys._getframe().f_back) else feed.open()
+        feed, caller = self._prefetch_feed, sys._getframe().f_back
+        _loaders.refuse_if_combined(feed.source, caller)
+        return iter(()) if _loaders.is_probe(feed.source, caller) else feed.open()
 
     def __len__(self) -> int:
         return len(self._prefetch_feed.source)
@@ -96,14 +99,19 @@ class Prefetched:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_prefetch_feed":  # the source's protocols would not convert
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        value = getattr(self._prefetch_feed.source, name)
-        if name == "dataset":
-            _loaders.warn_if_rebuilding(sys._getframe().f_back)
-        if name in _loaders.ADVANCING and isinstance(self._prefetch_feed.source, Iterator):
+        feed = self._prefetch_feed
+        value = getattr(feed.source, name)
+        if name in ("dataset", "batch_sampler"):
+            _loaders.check_reader(feed.source, name, sys._getframe().f_back)
+        if not isinstance(feed.source, Iterator):
+            return value
+        if name in _loaders.ADVANCING:
             raise AttributeError(f"{name}() would skip the batches that prefetch has read ahead. Use next(batches).")
-        return value
+        return functools.partial(feed.call, name) if inspect.isroutine(value) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(self._prefetch_feed.source, Iterator):
+            self._prefetch_feed.prepare_for_change(f"set {name}")
         setattr(self._prefetch_feed.source, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -139,7 +147,7 @@ class PrefetchedIterator(Prefetched):
 
     def __next__(self) -> Any:
         try:
-            if self._prefetch_loop is None or self._prefetch_loop.is_stale:
+            if self._prefetch_loop is None or self._prefetch_loop.is_stale or self._prefetch_loop.has_ended:
                 vars(self)["_prefetch_loop"] = self._prefetch_feed.open()
             return next(self._prefetch_loop)  # type: ignore[arg-type]
         finally:

@@ -14,6 +14,7 @@ Step = Literal[
     "check fit",  # that narrowing loses no value, by the source's own operations
     "compact",  # a dense copy, where the array is
     "copy at source",
+    "hold back",  # put the later writes of another library behind the copy
     "hand over",  # by DLPack, on a device
     "copy at target",
     "locate",  # wait for an address, and follow the recipe that then applies

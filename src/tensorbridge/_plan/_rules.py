@@ -53,11 +53,23 @@ def plan(facts: Facts, target: Capabilities, device: Device, options: Options) -
         recipe = _from_host(draft, facts, target, dtype, options)
     else:
         recipe = (_on_device if meet else _through_host)(draft, facts, target, options)
+    if state.producer is not None and recipe.copies and not recipe.leaves_device:
+        recipe = _holding_back(recipe, state, options)
     if recipe.upload_waits:
         recipe = recipe._replace(syncs=recipe.syncs or None)
     if prefers_c and not recipe.copies and not facts.is_dense("C"):
         recipe = recipe._replace(steps=(*recipe.steps, "warn of layout"))
     return _finish(recipe, facts, target, options)
+
+
+def _holding_back(recipe: Recipe, state: SourceState, options: Options) -> Recipe:
+    """Another library's memory is copied on a stream that is not its own, so its next write could come first."""
+    steps = list(recipe.steps)
+    steps.insert(steps.index("hand over") if "hand over" in steps else len(steps), "hold back")
+    if state.producer == "named" or options.copy is False:
+        return recipe._replace(steps=tuple(steps))
+    cost = Obstacle(f"the host waits for the copy, as {state.name} names no stream that could wait for it")
+    return recipe._replace(steps=tuple(steps), syncs=True, obstacles=(*recipe.obstacles, cost))
 
 
 def _finish(recipe: Recipe, facts: Facts, target: Capabilities, options: Options) -> Recipe:

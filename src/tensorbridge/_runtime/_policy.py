@@ -180,15 +180,15 @@ def object_to(mode: str | None, message: str) -> None:
         warn_once(message, HostSyncWarning)
 
 
-def _lossy_mode() -> str:
+def lossy_mode() -> str:
     return _scope.get().lossy or _process.get("lossy", "warn")
 
 
 def refuse_lossy(message: str) -> None:
-    if _lossy_mode() == "raise":
+    if lossy_mode() == "raise":
         raise LossyConversionError(message)
 
 
 def warn_lossy(message: str) -> None:
-    if _lossy_mode() == "warn":
+    if lossy_mode() == "warn":
         warn_once(message, LossyConversionWarning)

@@ -141,8 +141,7 @@ def _copy_at_source(job: Job) -> Any:
 
 
 def _compact(job: Job) -> Any:
-    view = job.view
-    return job.transform(view.backend, view.held, view.info.dtype, "C", view.info.device)
+    return job.transform(job.view.backend, job.view.held, job.view.info.dtype, "C", job.view.info.device)
 
 
 def _check_fit(job: Job) -> Any:
@@ -196,8 +195,7 @@ def _warn_of_loss(job: Job) -> Any:
 
 
 def _warn_of_layout(job: Job) -> Any:
-    fault = job.target.backend._layout_fault()
-    if fault is not None:
+    if (fault := job.target.backend._layout_fault()) is not None:
         _sites.warn_once(f"{fault}. Leave out copy=False, or pass an array in C order.", RuntimeWarning)
     return job.value
 
@@ -208,6 +206,7 @@ _STEPS: dict[Step, Callable[[Job], Any]] = {
     "check fit": _check_fit,
     "compact": _compact,
     "copy at source": _copy_at_source,
+    "hold back": lambda job: load(".._cuda._handover", __package__).hold_back([job.view]) or job.value,
     "hand over": _hand_over,
     "copy at target": lambda job: job.target.backend.transform(
         job.value, job.dtype, job.recipe.order, job.target.device

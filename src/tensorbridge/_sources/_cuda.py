@@ -23,7 +23,15 @@ def open_on_cuda(x: Any) -> View:
         reraise(x, error)
     info = carrier.describe(wrapped)
     info = info._replace(backend=_protocols.name_of(x), access="readonly" if read_only else "writable")
-    return View(carrier, wrapped, wrapped, info)
+    return load(".._cuda._handover", __package__).ForeignView(carrier, wrapped, info, _stream_of(x))
+
+
+def _stream_of(x: Any) -> int | None:
+    """DLPack has no way to ask."""
+    try:
+        return x.__cuda_array_interface__.get("stream")
+    except Exception:  # it has only DLPack, or a dtype that only DLPack can name
+        return None
 
 
 def _carrier(x: Any) -> Backend:

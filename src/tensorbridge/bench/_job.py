@@ -71,13 +71,16 @@ def cast(values: Any, options: Options) -> Any:
 
 
 def same_values(a: NDArray, b: NDArray) -> bool:
-    """Whether the elements are equal, where a NaN equals any other NaN."""
+    """Whether the elements are equal, where a NaN equals any other NaN, and -0.0 differs from 0.0."""
     a, b = np.asarray(a), np.asarray(b)  # a subclass, such as one with a unit, has its own idea of equal
     if a.shape != b.shape:
         return False
     if a.dtype.kind == b.dtype.kind == "c":
         return same_values(a.real, b.real) and same_values(a.imag, b.imag)
-    return bool(np.all((a == b) | ((a != a) & (b != b))))
+    equal = a == b
+    if all(_dtypes.is_inexact(x.dtype) and x.dtype.kind != "c" for x in (a, b)):
+        equal &= np.signbit(a) == np.signbit(b)
+    return bool(np.all(equal | ((a != a) & (b != b))))
 
 
 def _is_protected(array: Any) -> bool:

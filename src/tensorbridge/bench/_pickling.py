@@ -52,6 +52,14 @@ def _reduce_tensor(x: Any) -> tuple[Any, ...]:
     return _rebuild_tensor, (span, x.dtype, layout, x.device, x.is_pinned(), x.requires_grad)
 
 
+def _tie_array(first: NDArray) -> NDArray:
+    return first.view()
+
+
+def _tie_tensor(first: Any, requires_grad: bool) -> Any:
+    return first.detach().requires_grad_(requires_grad)
+
+
 def _is_plain_tensor(x: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or type(x) is not torch.Tensor:
@@ -60,13 +68,18 @@ def _is_plain_tensor(x: Any) -> bool:
 
 
 def dumps(sample: Any) -> bytes:
-    """A pickle whose arrays come back with their strides, alignment and protection."""
+    """A pickle whose arrays come back with their strides, alignment, protection and ties."""
+    firsts: dict[tuple[Any, ...], Any] = {}  # by the elements that they cover
 
     class Pickler(require("cloudpickle", "a sample of your own").CloudPickler):  # type: ignore[misc]
         def reducer_override(self, x: Any) -> Any:
             if type(x) in (np.ndarray, np.memmap) and x.nbytes and not x.dtype.hasobject:
-                return _reduce_array(x)
-            return _reduce_tensor(x) if _is_plain_tensor(x) else super().reducer_override(x)
+                first = firsts.setdefault((x.ctypes.data, x.shape, x.strides, x.dtype, x.flags.writeable), x)
+                return _reduce_array(x) if first is x else (_tie_array, (first,))
+            if _is_plain_tensor(x):
+                first = firsts.setdefault((x.device, x.data_ptr(), x.shape, x.stride(), x.dtype), x)
+                return _reduce_tensor(x) if first is x else (_tie_tensor, (first, x.requires_grad))
+            return super().reducer_override(x)
 
     file = io.BytesIO()
     Pickler(file).dump(sample)

@@ -66,6 +66,11 @@ def _fault(x: Any, result: Any, reference: _Reference) -> str | None:
     return None if kind.is_intact(x, values) else "it changed its input"
 
 
+def _overlap(kind: Array, first: Any, second: Any) -> bool:
+    """Whether two results share memory, as those do that are cached, or written into one buffer."""
+    return any(shares_memory(a, b) for a, b in zip(kind.memory(first), kind.memory(second), strict=True))
+
+
 def _check(code: str, namespace: dict[str, Any], reference: _Reference, is_rival: bool) -> dict[str, Any] | None:
     """A strategy's row, without its times. None for a built-in rival that does another job than the options ask."""
     compiled, kind = compile(code, "<strategy>", "eval"), reference.kind
@@ -84,6 +89,12 @@ def _check(code: str, namespace: dict[str, Any], reference: _Reference, is_rival
         shared.append(shares_memory(source, array))
         if unmet := _job.unmet_demand(source, array, shared[-1], reference.route.options):
             return None if is_rival else {"status": "wrong", "detail": unmet}
+    try:
+        is_reused = reference.route.options.get("copy") and _overlap(kind, result, eval(compiled, namespace))
+    except Exception as error:
+        return {"status": "refused", "detail": _first_line(error)}
+    if is_reused:
+        return None if is_rival else {"status": "wrong", "detail": "two results share memory, against copy=True"}
     result = array = None
 
     def convert_and_wait() -> Any:
