@@ -79,8 +79,20 @@ def test_a_graph_batch_is_convolved_and_taken_apart(call):
 def test_a_graph_batch_leaves_torch(call):
     source = graphs()
     batch = call(source)
-    assert (type(batch), type(batch.x), type(source.x)) == (type(source), np.ndarray, torch.Tensor)
-    assert (batch.num_nodes, batch.num_graphs, batch.batch.tolist()) == (6, 2, source.batch.tolist())
+    assert (type(batch), type(batch["x"]), type(source.x)) == (dict, np.ndarray, torch.Tensor)
+    assert (batch["ptr"].tolist(), batch["name"]) == ([0, 3, 6], ["g", "g"])
+    assert torch.equal(Data.from_dict(bridge.convert_tree(batch, "torch")).edge_index, source.edge_index)
+
+
+@pytest.mark.parametrize(
+    "call", [*TO_NUMPY.values(), lambda batch: bridge.convert_tree(batch, "jax")], ids=[*TO_NUMPY, "jax"]
+)
+def test_graph_indices_leave_torch_as_their_values(call):
+    edges = torch_geometric.EdgeIndex([[0, 1], [1, 0]], sort_order="row")
+    for x in (edges, torch_geometric.Index([0, 1])):
+        assert call({"x": x})["x"].tolist() == x.tolist() == bridge.to_numpy(x).tolist()
+    with pytest.raises(bridge.UnsupportedArrayError):  # it would still claim to be sorted
+        bridge.copy_into(edges, [[1, 0], [0, 1]])
 
 
 @within_torch
@@ -129,6 +141,63 @@ def test_a_tensordict_is_a_replay_buffer():
     buffer = rollouts()[0]
     bridge.copy_into(buffer, {"next": {"done": [0]}, "seen": jnp.array([7, 8, 9])}, index=1, sync="allow")
     assert (buffer[1]["seen"].tolist(), buffer["next", "done"].tolist()) == ([7, 8, 9], [[1], [0]])
+
+
+def lazy(dim, start=0):
+    members = [{"a": torch.arange(3.0) + start + 10 * n, "next": {"b": torch.ones(3, 2) * start}} for n in range(3)]
+    return tensordict.lazy_stack([tensordict.TensorDict(each, [3]) for each in members], dim)
+
+
+STACKS = {
+    "rows": lambda start: lazy(0, start),
+    "columns": lambda start: lazy(1, start),
+    "plain": lambda start: lazy(1, start).contiguous(),
+    "picked": lambda start: lazy(0, start).contiguous()._get_sub_tensordict(torch.tensor([2, 0, 1])),
+}
+
+
+@pytest.mark.parametrize("index", [None, 1, slice(1, None), (slice(None), 2), [2, 0]], ids=str)
+@pytest.mark.parametrize("kind", STACKS)
+def test_a_lazy_tensordict_is_written_as_its_contiguous_form_is(kind, index):
+    where = slice(None) if index is None else index
+    for make_source in STACKS.values():
+        whole = make_source(100)
+        part = whole if index is None else whole.to_tensordict()[where]
+        for source in (part, part.to_dict()):
+            destination, expected = STACKS[kind](0), STACKS[kind](0).to_tensordict()
+            expected[where] = part.to_tensordict()
+            bridge.copy_into({"data": destination}, {"data": source}, index=index)
+            assert (destination.to_tensordict() == expected).all()
+
+
+def test_a_lazy_stack_that_cannot_take_its_values_back_is_refused():
+    def member(x, **more):
+        return tensordict.TensorDict(a=x, **more)
+
+    first = member(torch.zeros(2))
+    others = first, member(torch.zeros(2).char()), member(torch.zeros(3)), member(torch.zeros(1).expand(2))
+    for other in (*others, member(torch.zeros(2), b=torch.zeros(1))):
+        with pytest.raises(bridge.BridgeError):
+            bridge.copy_into(tensordict.lazy_stack([first, other]), {"a": torch.full((2, 2), 300.0)})
+        assert not first["a"].any()
+
+
+def test_private_attributes_of_a_model_are_converted():
+    class Private(pydantic.BaseModel):
+        _x: torch.Tensor = pydantic.PrivateAttr(default_factory=lambda: torch.ones(1))
+
+    source = Private()
+    assert (type(bridge.convert_tree(source, "numpy")._x), type(source._x)) == (np.ndarray, torch.Tensor)
+
+
+def test_scikit_learn_takes_a_sparse_tensor():
+    from sklearn import ensemble, svm
+
+    for model, x in (
+        (svm.SVC(), torch.eye(4).to_sparse_csr()),
+        (ensemble.RandomForestClassifier(2), torch.eye(4).to_sparse()),
+    ):
+        assert model.fit(bridge.to_numpy(x, sparse=True), [0, 1, 0, 1]).n_features_in_ == 4
 
 
 @pytest.mark.parametrize("call", [*WITHIN_TORCH.values(), *TO_NUMPY.values()], ids=[*WITHIN_TORCH, *TO_NUMPY])

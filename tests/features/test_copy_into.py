@@ -291,3 +291,47 @@ class TestTorch:
             10,
             10,
         ]
+
+
+@needs("tensorflow")
+def test_a_variable_takes_every_index_that_numpy_does():
+    slices = [slice(np.array(1), None), slice(np.uint8(1), np.int64(3)), slice(-(2**70), 2**70), slice(0, 9, 2**70)]
+    cases = [("float32", (4, 3), index) for index in (*slices, (..., slice(1, 2**70)), slice(tf.constant(1), None))]
+    cases += [("float8_e5m2", (2,), [1]), ("float8_e5m2", (2,), 1), ("float32", (1,) * 9, 0)]
+    for dtype, shape, index in cases:
+        first, variable = np.zeros(shape, dtype_named(dtype)), tf.Variable(np.zeros(shape, dtype_named(dtype)))
+        expected = first.copy()
+        expected[index] = 1
+        bridge.copy_into([first, variable], [np.asarray(expected[index])] * 2, index=index)
+        assert first.tobytes() == variable.numpy().tobytes() == expected.tobytes()
+
+
+@needs("torch")
+@pytest.mark.parametrize("dtype", ["uint16", "uint64", "float8_e5m2"])
+def test_torch_writes_rows_of_dtypes_that_it_cannot_scatter(dtype):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Passing(TorchDispatchMode):  # under a mode, as on a GPU, torch does the writing
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    x, values = torch.zeros(2, dtype=getattr(torch, dtype)), torch.ones(1).to(getattr(torch, dtype))
+    with Passing():
+        bridge.copy_into(x, values, index=[1])
+    assert x.float().tolist() == [0, 1]
+
+
+def test_a_masked_index_is_refused():
+    x, hidden = np.zeros(3), np.ma.array(1, mask=True)
+    for index, source in ((np.ma.array([0, 1], mask=[0, 1]), [1, 2]), (hidden, 1), (slice(hidden, None), [1, 2])):
+        with pytest.raises(bridge.InvalidArgumentError, match="masked"):
+            bridge.copy_into(x, source, index=index)
+    assert not x.any()
+
+
+def test_a_container_that_hands_out_copies_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros(2))
+    first = np.zeros(2)
+    with np.load(tmp_path / "a.npz") as file, pytest.raises(bridge.UnsupportedArrayError, match="would be lost"):
+        bridge.copy_into([first, file], [np.ones(2), {"x": np.ones(2)}])
+    assert not first.any()

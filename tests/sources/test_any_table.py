@@ -364,7 +364,9 @@ def follow(message, x, values, target, met, options):
         met["rounding"] += 1
         assert not options, message
         check(x, target, met, dtype="float64")
-    elif named or "convert each of them" in message:
+    elif "ext.storage()" in message and isinstance(getattr(x, "dtype", None), pl.Extension):
+        check(x.ext.storage(), target, met, **options)
+    elif named or "ext.storage()" in message or "convert each of them" in message:
         met["apart"] += 1
         assert not is_table(x) or named[1] in names_of(x)
         for part in separately(x):

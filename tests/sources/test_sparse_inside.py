@@ -203,3 +203,49 @@ class TestPydata:
             bridge.to_numpy(x, sparse=True)
         assert np.array_equal(bridge.to_numpy(x, sparse=False), MATRIX + 1)
         assert np.array_equal(bridge.to_numpy([x, x], sparse=False), [MATRIX + 1] * 2)
+
+
+@needs("torch", "astropy")
+@pytest.mark.parametrize("sparse", [True, False])
+def test_the_dense_items_of_a_list_lose_no_meaning(sparse):
+    from astropy import units
+
+    row, weight = torch.tensor([1.0, 0]).to_sparse(), torch.ones((), requires_grad=True)
+    refused = {
+        "gradient": [[weight, weight], (1.0, weight)],
+        "unit": [[1, 2] * units.km, [1 * units.m, 2 * units.km]],
+        "mask": [np.ma.array([5.0, 2], mask=[1, 0]), [np.ma.masked, 2.0]],
+    }
+    for words, items in refused.items():
+        for item in items:
+            with pytest.raises(bridge.BridgeError, match=words):
+                bridge.to_torch([row, item], sparse=sparse)
+    stacked = bridge.to_torch([row, np.ma.array([5.0, 2]), [weight.detach(), 3.0]], sparse=sparse)
+    assert stacked.to_dense().tolist() == [[1, 0], [5, 2], [1, 3]]
+
+
+@needs("torch")
+def test_scipy_gets_the_index_width_that_its_constructors_give():
+    for x in (torch.eye(4).to_sparse_csr(), torch.eye(4).to_sparse_csc(), torch.eye(4).to_sparse()):
+        for options in ({}, {"copy": True}):
+            out = bridge.to_numpy(x, sparse=True, **options)
+            indices = (out.row, out.col) if out.format == "coo" else (out.indices, out.indptr)
+            assert {each.dtype.name for each in indices} == {"int32"} and np.array_equal(out.toarray(), np.eye(4))
+    far = torch.sparse_coo_tensor([[2**31], [0]], [1.0], (2**31 + 1, 1))
+    assert bridge.to_numpy(far, sparse=True).row.tolist() == [2**31]
+
+
+def test_a_scipy_matrix_in_a_tree_needs_the_option():
+    matrix = sp.csr_array(MATRIX)
+    with pytest.warns(RuntimeWarning, match="sparse=True or sparse=False"):
+        assert bridge.convert_tree({"a": matrix}, "numpy")["a"] is matrix
+    with pytest.raises(bridge.UnsupportedArrayError, match=r"convert\(source, destination, sparse=False\)"):
+        bridge.copy_into(np.zeros_like(MATRIX), matrix)
+    with pytest.raises(bridge.InvalidArgumentError, match=r"array at source\['b'\]"):
+        bridge.copy_into({"a": np.zeros(1)}, {"a": np.ones(1), "b": matrix})
+
+
+@needs("torch")
+def test_a_scipy_matrix_is_an_example():
+    out = bridge.convert_tree({"a": torch.tensor(MATRIX).to_sparse()}, {"a": sp.csr_array(MATRIX)}, sparse=True)["a"]
+    assert sp.issparse(out) and np.array_equal(out.toarray(), MATRIX)

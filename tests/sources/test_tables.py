@@ -263,3 +263,61 @@ def test_a_null_at_each_level_of_a_polars_array(row):
     assert bridge.to_numpy(column[:1]).tolist() == [[[0.5]]]
     with pytest.raises(bridge.UnsupportedArrayError, match="nulls"):
         bridge.to_numpy(column)
+
+
+def objects(*items):
+    return np.fromiter(items, object, len(items))
+
+
+HOLDERS = each(
+    array=lambda items: objects(*items),
+    series=lambda items: pd.Series(objects(*items), dtype=object),
+    frame=lambda items: pd.DataFrame({"a": pd.Series(objects(*items), dtype=object), "b": 1}),
+)
+
+
+@HOLDERS
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float32", ">f8", "longdouble"])
+def test_only_plain_numbers_are_cast_from_objects(make_input, dtype):
+    import torch
+
+    durations = np.timedelta64(1, "s"), np.timedelta64(1, "ms")
+    hidden = [(1, None), (1, np.ma.masked), (1, np.ma.array(5, mask=True)), (1, pd.NA), (1, object()), durations]
+    for items in (*hidden, (1, torch.ones((), requires_grad=True)), *[("False", "0")] * (dtype == "bool")):
+        for call in (bridge.to_numpy, lambda x, **options: bridge.explain(x, "numpy", **options)):
+            with pytest.raises((bridge.UnsupportedArrayError, bridge.UnsupportedDtypeError)):
+                call(make_input(items), dtype=dtype)
+    numbers = True, 0, 2.0, decimal.Decimal(3), np.int8(4), np.array(5.0), torch.tensor(6.0)
+    result = bridge.to_numpy(make_input(numbers), dtype=dtype).reshape(len(numbers), -1)[:, 0]
+    assert result.tolist() == np.array([1, 0, 2, 3, 4, 5, 6]).astype(dtype).tolist()
+
+
+@pytest.mark.parametrize("target", BACKENDS)
+def test_none_in_a_list_is_a_null(target):
+    for x, dtype in (([True, None], "bool"), ([[1.0], [None]], "float32")):
+        with pytest.raises(bridge.UnsupportedArrayError, match="has nulls"):
+            bridge.convert(x, target, dtype=dtype)
+
+
+@needs("astropy")
+@HOLDERS
+def test_quantities_among_objects_are_not_cast(make_input):
+    from astropy import units
+
+    with pytest.raises(bridge.UnsupportedDtypeError):
+        bridge.to_numpy(make_input([1 * units.percent, 2 * units.percent]), dtype="float64")
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}])
+@pytest.mark.parametrize("target", ["numpy", "torch"])
+def test_an_unknown_extension_is_not_read_as_its_storage(target, options):
+    periods, intervals = pd.period_range("2020-01", periods=2, freq="M"), pd.interval_range(0, 2)
+    for values in (periods, intervals):
+        table = pa.table(pd.DataFrame({"x": [0.5, 1.0], "p": values}))
+        frame = pl.from_arrow(table)
+        for x in (table, table["p"], frame, frame["p"], pd.Series(pd.arrays.ArrowExtensionArray(table["p"]))):
+            with pytest.raises(bridge.UnsupportedDtypeError, match=r"extension type 'pandas\."):
+                bridge.convert(x, target, **options)
+    column = pa.array(periods)
+    for storage in (column.cast(column.type.storage_type), pl.from_arrow(column).ext.storage()):
+        assert bridge.convert(storage, target, **options).tolist() == periods.asi8.tolist()

@@ -259,7 +259,7 @@ class Backend(abc.ABC):
         return None
 
     def _tree_node(self, x: object) -> TreeNode | None:
-        """Open a container that users registered with this framework."""
+        """Open a container that users registered here. Its `rebuild` is a `partial` over its auxiliary data."""
         return None
 
     def _fast_routes(self) -> dict[str, str | None]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from .._core._devices import Device
 from .._core._dtypes import DType
 
-Check = Literal["refuse", "check size", "require copy", "check integers"]
+Check = Literal["refuse", "check size", "require copy", "check integers", "check objects"]
 Step = Literal[
     "keep",  # the source is the result
     "transform",  # the framework's own operation

@@ -44,6 +44,7 @@ def plan(facts: Facts, target: Capabilities, device: Device, options: Options) -
     checks: tuple[Check, ...] = () if target.max_elements is None else ("check size",)
     checks += ("require copy",) if obstacles and options.copy is False else ()
     checks += ("check integers",) if _casts.may_round_integers(facts.dtype, options) else ()
+    checks += ("check objects",) if facts.dtype.kind == "O" and _dtypes.kind_of(dtype) and not state.refused else ()
     remedy = _casts.overflow_remedy(facts.dtype, dtype, target, options) if narrows else None
     draft = Recipe("", checks, (), device, dtype, order, narrows, remedy, obstacles=obstacles)
 

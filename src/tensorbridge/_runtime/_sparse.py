@@ -248,7 +248,7 @@ class Converting(_Conversion):
             axes = tuple(stack(axes, 0))
         return parts._replace(format=format, indices=_entries.lay_out(axes, format, stack))
 
-    def _index_dtype(self, parts: Parts, own: Parts) -> DType:
+    def _index_dtype(self, parts: Parts, own: Parts, is_copied: bool) -> DType:
         largest = max((*parts.shape, parts.values.shape[0] if parts.format in COMPRESSED else 0))
         held = [name for name in self._target.index_dtypes(parts.format) if name == "int64" or largest < 2**31]
         if not held:
@@ -257,7 +257,9 @@ class Converting(_Conversion):
                 f"the indices of this sparse array reach {largest}, and {self._target.name} holds them in 32 bits. "
                 f"{remedy + ', or convert' if remedy else 'Convert'} it in slices."
             )
-        name = None if own.rebuilt else _dtypes.name_of(_dtypes.resolve(own.indices[-1].dtype))
+        # SciPy's constructors narrow indices that fit, and scikit-learn takes no others.
+        narrows = is_copied and self._target.name == "scipy" and self._source is not self._target
+        name = None if own.rebuilt or narrows else _dtypes.name_of(_dtypes.resolve(own.indices[-1].dtype))
         return _dtypes.resolve(name if name in held else held[0])
 
     def _prepare(self, may_wait: bool) -> tuple[Parts, Request, Request]:
@@ -266,10 +268,11 @@ class Converting(_Conversion):
         parts, options = self._arrange(own, may_wait), request.options
         could_change = self._sample.view.state.access != "immutable" and not options.donate
         self._copies_indices = could_change and options.copy is None and not self._new_indices
+        is_copied = self._new_indices or self._copies_indices or bool(options.copy)
         for_indices = request.variant(
             copy=None if self._new_indices else self._copies_indices or options.copy,
             donate=self._new_indices or options.donate,
-            dtype=None if self._is_native else self._index_dtype(parts, own),
+            dtype=None if self._is_native else self._index_dtype(parts, own, is_copied),
             by_kind=(),
             in_tree=False,
         )

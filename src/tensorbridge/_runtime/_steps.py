@@ -20,6 +20,7 @@ from .._core._view import View
 from .._plan import _explanation, _obstacles
 from .._plan._explanation import Plan
 from .._plan._recipe import Step
+from .._sources import _objects
 from ..backends import _registry
 from . import _policy, _sites
 from ._cache import Request, ResolvedTarget
@@ -46,6 +47,8 @@ class Job:
         self.recipe, self.value, self.steps_done = self.bound.recipe, view.held, 0
         if self.recipe.checks:
             _explanation.check(self.recipe, view.info, self.target.capabilities)
+        if "check objects" in self.recipe.checks:
+            _objects.check(view, self.dtype)
 
     def advance(self, only: Container[str] | None = None) -> Any:
         """Run the remaining steps, or the next ones that are among `only`, and give the last value."""

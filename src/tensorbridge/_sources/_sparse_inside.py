@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core import _meaning
 from .._core._dtypes import DType, NDArray
 from .._core._errors import LossyConversionError, UnsupportedArrayError
 from .._core._imports import load
@@ -19,8 +20,9 @@ from .._core._sparse import COMPRESSED, Parts, SparseAdapter, damaged
 from .._core._text import type_name
 from .._core._view import reraise
 from ..backends._sparse_matrices import HostMatrices, from_keys
-from . import _entries, _exactness, _sparse
-from ._readers import open_view, reader_of
+from . import _entries, _exactness, _nested, _sparse
+from ._readers import is_array, open_view, reader_of
+from ._wrappers import framework_array
 
 ToHost = Callable[[Sequence[Any]], list[NDArray]]  # under the caller's sync policy
 
@@ -121,19 +123,29 @@ class _Reading:
         return _entries.rebuild(parts, "axes") if parts.fill == 0 else self._from_dense(_entries.densify(parts))
 
     def _fetch(self, arrays: list[Any]) -> list[NDArray]:
-        """Joining is done by NumPy, which would lose a device or a gradient."""
-        owned = (each for each in arrays if type(each) is not np.ndarray and reader_of(each).owned)
-        for view in map(open_view, owned):
-            if _sparse.needs_gradient(view) or not view.state.device.is_host:
+        """Joining is done by NumPy, which would lose a mask, a unit, a device or a gradient."""
+        for x in (framework_array(each) for each in arrays if type(each) is not np.ndarray):
+            if error := _meaning.mask_error(x):
+                raise error
+            if loss := _meaning.lost_unit(x):
+                raise LossyConversionError(f"when it is joined to sparse arrays, {loss}")
+            view = open_view(x) if reader_of(x).owned else None
+            if view is not None and (_sparse.needs_gradient(view) or not view.state.device.is_host):
                 raise UnsupportedArrayError(
                     "cannot join sparse arrays when one needs a gradient or is on a device. "
                     "Stack them in their framework first, or convert each with convert_tree."
                 )
-        return self._to_host(arrays)
+        return [np.asarray(each) for each in self._to_host(arrays)]
+
+    def _fetch_item(self, x: Any) -> Any:
+        return self._fetch([x])[0] if is_array(x) else x
 
     def _from_dense(self, x: Any) -> Parts:
-        is_array = reader_of(x).is_array  # `start` leaves numbers and lists as they are
-        dense = self._fetch([x])[0] if is_array else open_view(x).values()
+        if is_array(x):
+            dense = self._fetch([x])[0]
+        else:  # `start` leaves numbers and lists as they are
+            has_arrays = _sparse.is_sequence(type(x)) and any(map(is_array, _sparse.unusual_items(x)))
+            dense = open_view(_nested.map_items(x, self._fetch_item) if has_arrays else x).values()
         flat = dense.ravel()
         if _exactness.is_number(flat.dtype):  # by its bytes, so that -0.0 is stored
             stored = np.flatnonzero(flat.view(np.uint8).reshape(-1, flat.itemsize).any(1))

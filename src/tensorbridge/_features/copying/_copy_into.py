@@ -7,11 +7,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._core import _layout
-from ..._core._errors import BridgeError, InvalidArgumentError, UnsupportedArrayError
+from ..._core._errors import BridgeError, InvalidArgumentError, LossyConversionError, UnsupportedArrayError
 from ..._core._options import Mode
 from ..._core._protocol import ArrayInfo
 from ..._core._text import type_name
@@ -19,13 +19,15 @@ from ..._core._view import View
 from ..._runtime import _executor, _policy
 from ..._runtime._cache import Request, request_at
 from ..._runtime._compilers import call_uncompiled
-from ..._sources import is_array, open_view
+from ..._sources import _sparse, _sparse_inside, is_array, open_view
 from ..._sources._wrappers import framework_array
-from ..trees._matching import counterparts
+from ..trees._containers import BY_KEYS
+from ..trees._matching import Matching
 from ..trees._tree import FlatTree
 from ..trees._unopened import holds_arrays
 from . import _fit
 from ._destination import Destination, parse_index
+from ._write_backs import plan_write_backs
 
 
 def copy_into(destination: Any, source: Any, /, *, index: Any = None, sync: Mode | None = None) -> None:
@@ -56,9 +58,10 @@ class _Write:
 
 class _Call:
     def __init__(self, destination: Any, sync: str | None) -> None:
-        self._flat, self._sync = FlatTree(destination), sync
+        self._tree, self._flat, self._sync = destination, FlatTree(destination, BY_KEYS), sync
         self._to_host = request_at("numpy", {"sync": sync})
         self._writes: list[_Write] = []
+        self._write_backs: list[Callable[[], Any]] = []
 
     @contextlib.contextmanager
     def _at(self, position: int) -> Iterator[None]:
@@ -76,18 +79,18 @@ class _Call:
                     raise UnsupportedArrayError(
                         f"a {type_name(leaf)} cannot be written into. Pass arrays, or a tree such as a state_dict()."
                     )
-        for n, x in counterparts(flat, positions, source, ("destination", "source")).items():
+        matching = Matching(("destination", "source"), BY_KEYS)
+        for n, x in matching.counterparts(self._tree, flat, positions, source).items():
             with self._at(n):
                 target, x = Destination(flat.leaves[n], index), framework_array(x)
-                view = open_view(x)
-                if view.info.refusal is not None:
-                    raise view.info.refusal
+                view = _open_source(x)
                 if view.info.shape != target.shape:
                     raise InvalidArgumentError(
                         f"the source has shape {view.info.shape}, and the place for it has {target.shape}. "
                         "Reshape the source, or pass another index=."
                     )
                 self._writes.append(_Write(n, target, x, view))
+        self._write_backs = plan_write_backs(self._tree, flat, positions)
 
     def _convert(self, writes: list[_Write], arrays: list[Any], requests: list[Request]) -> None:
         """Set the `values` of each."""
@@ -146,6 +149,25 @@ class _Call:
     def write(self) -> None:
         for write in self._writes:
             write.destination.write(write.values)
+        for write_back in self._write_backs:
+            write_back()
+
+
+def _open_source(x: Any) -> View:
+    """A conversion's errors advise its options, which `copy_into` does not have."""
+    try:
+        view = open_view(x)
+        if view.info.refusal is not None:
+            raise view.info.refusal
+    except LossyConversionError as error:
+        raise LossyConversionError(f"the source must go through convert() first: {error}") from error
+    except UnsupportedArrayError as error:
+        if _sparse.adapter_of(x) is None and not _sparse_inside.holds(x, stays_sparse=False):
+            raise
+        raise UnsupportedArrayError(
+            "the source is sparse. Make it dense first, with convert(source, destination, sparse=False)."
+        ) from error
+    return view
 
 
 def _apply_lossy_policy(write: _Write) -> None:

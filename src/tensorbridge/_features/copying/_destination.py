@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import _copy, _dtypes, _layout
+from ..._core import _copy, _dtypes, _layout, _meaning
 from ..._core._dtypes import NDArray
 from ..._core._errors import GradientError, InvalidArgumentError, UnsupportedArrayError
 from ..._core._protocol import ArrayInfo
@@ -31,13 +31,13 @@ _REFUSALS = {
 def parse_index(index: Any, sync: str | None) -> Any:
     """`index` as integers, slices and an ellipsis; or as a NumPy array of positions on the first axis."""
     if isinstance(index, list | range) or (is_array(index) and len(index.shape)):
-        rows = _executor.convert(index, request_at("numpy", {"sync": sync, "copy": True}))
+        rows = _read_index(index, sync)
         if rows.ndim == 1 and (rows.dtype.kind in "iu" or not rows.size):
             return rows.astype(np.int64) if rows.dtype != np.uint64 else np.minimum(rows, 2**62).astype(np.int64)
     else:
         parts = () if index is None else index if isinstance(index, tuple) else (index,)
         try:
-            return tuple([each if each is ... or type(each) is slice else _position(each, sync) for each in parts])
+            return tuple([_parse_part(each, sync) for each in parts])
         except TypeError:
             pass
     raise InvalidArgumentError(
@@ -45,8 +45,32 @@ def parse_index(index: Any, sync: str | None) -> Any:
     )
 
 
+def _read_index(x: Any, sync: str | None) -> NDArray:
+    if _meaning.mask_error(x):
+        raise InvalidArgumentError("the index has masked entries. Leave them out, and their part of the source too.")
+    return np.asarray(_executor.convert(x, request_at("numpy", {"sync": sync, "copy": True})))
+
+
+def _parse_part(x: Any, sync: str | None) -> Any:
+    if type(x) is slice:
+        return slice(*[None if each is None else _position(each, sync) for each in (x.start, x.stop, x.step)])
+    return x if x is ... else _position(x, sync)
+
+
+def _within(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """The same index with no bound beyond its axis. NumPy allows any, and a framework may overflow."""
+    parts = list(index)
+    skipped = index.index(...) if ... in index else len(index)
+    for n, part in enumerate(index):
+        if type(part) is slice:
+            length = shape[n if n < skipped else n - len(index)]
+            start, stop, step = part.indices(length)
+            parts[n] = slice(start, stop, min(step, length or 1))
+    return tuple(parts)
+
+
 def _position(x: Any, sync: str | None) -> int:
-    x = _executor.convert(x, request_at("numpy", {"sync": sync})) if is_array(x) else x
+    x = _read_index(x, sync) if is_array(x) else x
     if isinstance(x, bool) or np.ndim(x) > 0:
         raise TypeError
     return operator.index(x)
@@ -97,12 +121,12 @@ class Destination:
             view.state.is_at_hand and info.access in ("writable", "autograd") and not (info.obstacle or info.traced)
         )
         self.memory = view.values() if is_direct else None
-        if (
-            not is_direct
-            and isinstance(index, tuple)
-            and any(type(each) is slice and (each.step or 1) < 0 for each in index)
-        ):
-            raise InvalidArgumentError(f"{view.backend.name} cannot write in reverse here. Reverse the source instead.")
+        if not is_direct and isinstance(index, tuple):
+            if any(type(each) is slice and (each.step or 1) < 0 for each in index):
+                raise InvalidArgumentError(
+                    f"{view.backend.name} cannot write in reverse here. Reverse the source instead."
+                )
+            self._index = _within(index, info.shape)
 
     def _as_view_index(self) -> Any:
         """With an ellipsis, NumPy gives a view even of one element."""

@@ -7,7 +7,8 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optree
@@ -18,13 +19,11 @@ from ..._core._text import type_name
 from ..._sources import is_array
 from ..._sources._sparse import matrix_backend
 from ...backends import _registry
-
-
-class Attribute(str):
-    """A key that is written as `.name` in a path."""
-
+from ._attributes import Attribute as Attribute
+from ._attributes import open_with_attributes
 
 Opener = Callable[[Any], TreeNode]
+BY_KEYS = ""  # a target that is no one framework, for which a TensorDict or a graph opens as a dict
 _MAX_TYPES = 256
 
 
@@ -37,16 +36,18 @@ def _open_dict(x: Any) -> TreeNode:
     return keys, list(x.values()), functools.partial(_rebuild_dict, x, keys)
 
 
+_open_ordered_dict = functools.partial(open_with_attributes, _open_dict, {"_metadata"})  # a state_dict's versions
 _PLAIN: dict[type, Opener] = {
     list: _open_plain_sequence,
     tuple: _open_plain_sequence,
     dict: _open_dict,
-    collections.OrderedDict: _open_dict,
+    collections.OrderedDict: _open_ordered_dict,
 }
 _openers: dict[type, Opener] = {}  # of containers only: any other type may yet be registered as one
+_registered: weakref.WeakSet[type] = weakref.WeakSet()  # with optree or a framework
 _only_for: dict[type, str] = {}  # the one framework whose arrays a container can hold
 # The openers that serve every target. The accelerator borrows them, so none is ever removed or replaced.
-known_openers: dict[type, Callable[[Any], TreeNode | None]] = {collections.OrderedDict: _open_dict}
+known_openers: dict[type, Callable[[Any], TreeNode | None]] = {collections.OrderedDict: _open_ordered_dict}
 
 
 def open_container(x: Any, target: str | None = None) -> TreeNode | None:
@@ -67,8 +68,27 @@ def open_container(x: Any, target: str | None = None) -> TreeNode | None:
         if kind not in _only_for and len(known_openers) < _MAX_TYPES:
             known_openers.setdefault(kind, lambda x: None if is_array(x) else _open_sparingly(opener, x))
     if target is not None and _only_for.get(kind, target) != target:
-        return _open_dict(x.to_dict())
+        return _open_dict(_as_dict(x))
     return _open_sparingly(opener, x)
+
+
+def _as_dict(x: Any) -> Any:
+    try:
+        return x.to_dict()
+    except RuntimeError as error:  # a lazy stack whose members differ in shape
+        raise UnsupportedArrayError(
+            f"this {type_name(x)} cannot give its arrays by key ({error}). Pass a list of its members."
+        ) from error
+
+
+def auxiliary_data(x: Any, keys: Sequence[Any]) -> Any:
+    """The type and auxiliary data of a registered node whose `keys` only number its children. Otherwise None."""
+    kind = type(x)
+    if kind in _PLAIN or kind is collections.deque or kind not in _registered:
+        return None
+    if not keys or list(keys) != list(range(len(keys))):
+        return None
+    return kind, (_openers.get(kind) or _choose_opener(x))(x)[2].args  # type: ignore[misc,union-attr]
 
 
 def open_snapshot(x: Any, target: str | None = None) -> TreeNode | None:
@@ -98,6 +118,7 @@ def _choose_opener(x: Any) -> Opener | None:
     if not isinstance(x, dict) and not optree.tree_is_leaf(x, none_is_leaf=True):
         if optree.is_namedtuple(x) and len(_open_registered(x)[1]) == len(x):  # its constructor may check its input
             return functools.partial(_open_named_tuple, [*map(Attribute, x._fields)])
+        _registered.add(kind)
         return _open_registered
     if isinstance(x, tuple) and hasattr(x, "_fields"):  # JAX would take it for a named tuple, and call it as one
         return _open_tuple_with_attributes
@@ -106,17 +127,25 @@ def _choose_opener(x: Any) -> Opener | None:
             if backend._tree_node(x) is not None:
                 if _offers(kind, "to_dict", "apply", "to"):  # it acts as a tensor does, as a TensorDict does
                     _only_for[kind] = backend.name
+                _registered.add(kind)
                 return backend._tree_node  # type: ignore[return-value]
-    if isinstance(x, Mapping):
+    if isinstance(x, dict | collections.UserDict):
+        return functools.partial(open_with_attributes, _open_mapping, set() if isinstance(x, dict) else {"data"})
+    if isinstance(x, Mapping):  # its attributes cannot be told from its storage
         return _open_mapping
     if dataclasses.is_dataclass(x) or hasattr(kind, "__attrs_attrs__"):
         fields = dataclasses.fields(x) if dataclasses.is_dataclass(x) else x.__attrs_attrs__
-        return functools.partial(_open_dataclass, [Attribute(field.name) for field in fields])
-    if _offers(kind, "model_copy", "__iter__") or _offers(kind, "copy", "__iter__", "__fields__"):
+        names = [Attribute(field.name) for field in fields]
+        return functools.partial(open_with_attributes, functools.partial(_open_dataclass, names), set(names))
+    if _offers(kind, "model_copy", "__iter__"):
+        return functools.partial(open_with_attributes, _open_model, set())
+    if _offers(kind, "copy", "__iter__", "__fields__"):
         return _open_model
     if _offers(kind, "stores", "__copy__"):
+        if _offers(kind, "to_dict", "apply", "to"):  # its methods pass over other arrays, and so split a batch wrongly
+            _only_for[kind] = "torch"
         return _open_stores
-    return _open_sequence if isinstance(x, list | tuple) else None
+    return functools.partial(open_with_attributes, _open_sequence, set()) if isinstance(x, list | tuple) else None
 
 
 def _offers(kind: type, *names: str) -> bool:
@@ -151,7 +180,7 @@ def _open_stores(x: Any) -> TreeNode:
 
     if len(stores) == 1:
         return [*map(Attribute, stores[0])], list(stores[0].values()), rebuild
-    return [getattr(store, "_key", None) for store in x.stores], stores, rebuild
+    return [getattr(store, "_key", None) or "_global_store" for store in x.stores], stores, rebuild
 
 
 def _open_registered(x: Any) -> TreeNode:
@@ -220,6 +249,8 @@ def _rebuild_mapping(x: Any, keys: list[Any], old: list[Any], values: list[Any])
 
     def assign_to_copy() -> Any:
         new = copy.copy(x)
+        if getattr(x, "__dict__", None) is x:  # its items are its attributes
+            object.__setattr__(new, "__dict__", new)
         for key, value in items.items():
             new[key] = value
         return new

@@ -10,10 +10,11 @@ from ..._core._text import type_name
 from ..._runtime import _executor, _targets
 from ..._runtime._cache import Request, request_at
 from ..._sources import is_array
+from ..._sources._sparse import adapter_of, matrix_backend
 from ..._sources._wrappers import framework_array
 from .._describe import describe
-from ._containers import open_container
-from ._matching import counterparts
+from ._containers import BY_KEYS, open_container
+from ._matching import Matching
 from ._tree import FlatTree
 from ._unopened import warn_of_unopened
 
@@ -26,24 +27,40 @@ def _shape_of(x: Any) -> tuple[Any, ...]:
     return describe(x).shape
 
 
+def _is_example(x: Any) -> bool:
+    return is_array(x) or matrix_backend(type(x)) is not None
+
+
+def _target_of(example: Any) -> _targets.Target:
+    adapter = adapter_of(example) if matrix_backend(type(example)) else None
+    return _targets.identify(framework_array(example) if adapter is None else adapter.values_of(example))
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if not (_is_example(first) and _is_example(second)):
+        return False
+    return _target_of(first) == _target_of(second) and describe(first).shape == describe(second).shape
+
+
 def _request_for(x: Any, example: Any, given: dict[str, Any]) -> Request:
-    if not is_array(example):
+    if not _is_example(example):
         raise InvalidArgumentError(f"its example is a {type_name(example)}, and not an array. Give it one.")
     if _shape_of(x) != _shape_of(example):
         raise InvalidArgumentError(
             f"its shape is {_shape_of(x)}, and its example's is {_shape_of(example)}. Transpose or reshape it first."
         )
-    return request_at(_targets.identify(framework_array(example)), given).variant(in_tree=True)
+    return request_at(_target_of(example), given).variant(in_tree=True)
 
 
 def convert_like(tree: Any, examples: Any, given: dict[str, Any]) -> Any:
-    frameworks = {describe(x).backend for each in [FlatTree(examples)] for x in each.leaves if is_array(x)}
-    flat = FlatTree(tree, frameworks.pop() if len(frameworks) == 1 else "")
+    frameworks = {describe(x).backend for each in [FlatTree(examples)] for x in each.leaves if _is_example(x)}
+    target = frameworks.pop() if len(frameworks) == 1 else BY_KEYS
+    flat, matching = FlatTree(tree, target), Matching(("tree", "examples"), target, _are_alike)
     any_request = request_at("numpy", {name: value for name, value in given.items() if name != "device"})
     warn_of_unopened(flat, any_request, "convert_tree")
     positions = [n for n, leaf in enumerate(flat.leaves) if any_request.converts(leaf)]
     groups: dict[Request, list[int]] = {}
-    for n, example in counterparts(flat, positions, examples, ("tree", "examples")).items():
+    for n, example in matching.counterparts(tree, flat, positions, examples).items():
         try:
             groups.setdefault(_request_for(flat.leaves[n], example, given), []).append(n)
         except BridgeError as error:

@@ -10,6 +10,7 @@ from ..._core._text import type_name
 from ..._runtime import _sites
 from ..._runtime._cache import ATOMS, Request
 from ..._sources import is_array
+from ..._sources._sparse import matrix_backend
 from ._tree import FlatTree
 
 _DEPTH = 4  # a module's weights are in a dict of a module in a dict
@@ -39,6 +40,13 @@ def warn_of_unopened(flat: FlatTree, request: Request, op: str) -> None:
         return
     for n, leaf in enumerate(flat.leaves):
         is_unknown = type(leaf) in flat.unopened_types and not request.converts(leaf)
+        if is_unknown and matrix_backend(type(leaf)):
+            _sites.warn_once(
+                f"{op} left the sparse {type_name(leaf)} at tree{flat.path(n)} as it is. Give convert_tree or prefetch "
+                'sparse=True or sparse=False, or pass unsupported="keep" to say that it is meant to stay.',
+                RuntimeWarning,
+            )
+            return
         if is_unknown and (holds_arrays(leaf) or (len(flat.leaves) == 1 and not flat.path(n))):
             remedy = "Pass its state_dict()" if hasattr(leaf, "state_dict") else "Register it with optree"
             _sites.warn_once(

@@ -13,7 +13,7 @@ from ..._core._errors import LossyConversionError
 from ..._core._hooks import FastRead
 from ..._core._imports import load
 from . import _columns, _matrix
-from ._columns import ColumnType, Encoded, Items, Lists, Objects, Tensors, Values
+from ._columns import ColumnType, Encoded, Items, Lists, Objects, Tensors, UnknownExtension, Values
 from ._matrix import Records
 from ._wanted import Content, RefusalError, Wanted
 
@@ -21,6 +21,7 @@ _NUMBERS = {"bool": "bool", "halffloat": "float16", "float": "float32", "double"
 _NUMBERS |= {name: name for sign in ("", "u") for name in (f"{sign}int{bits}" for bits in (8, 16, 32, 64))}
 _DATES = {"date32[day]": "M8[D]", "date64[ms]": "M8[ms]"}
 _TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
+_DATASET_ARRAYS = [f"datasets.features.features.Array{rank}DExtensionType" for rank in (2, 3, 4, 5)]  # nested lists
 _has_nulls = operator.attrgetter("null_count")
 _by_id: dict[int, ColumnType] = {}  # for numbers, whose id says everything: hashing an Arrow type prints it
 
@@ -80,15 +81,16 @@ def _objects(values: Callable[[Any], FastRead], content: Content) -> Values:
 
 
 def _extension(kind: Any) -> ColumnType:
-    """An extension means what its storage does, unless it has Python values of its own."""
+    """An extension is read if we know what it means, or if it has Python values of its own."""
     name, storage = kind.extension_name, kind.storage_type
     inner, unwrap = type_of(storage), _each_chunk(operator.attrgetter("storage"), storage)
     if name == "arrow.fixed_shape_tensor" and isinstance(inner, Lists):
         inner = Tensors(inner, kind.shape, kind.permutation)
     elif name == "arrow.bool8":
         inner = Values(bool, _bytes_as_booleans, _has_nulls)
-    elif name not in ("arrow.uuid", "arrow.json") and _has_own_values(kind):
-        return _PYTHON_VALUES
+    elif name not in _columns.PLAIN_EXTENSIONS and name not in _DATASET_ARRAYS:
+        to_storage = "column.cast(column.type.storage_type)"
+        return _PYTHON_VALUES if _has_own_values(kind) else UnknownExtension(name, _has_nulls, to_storage)
     return Encoded(inner, unwrap, _has_nulls, True)
 
 

@@ -6,13 +6,13 @@ import abc
 import decimal
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ..._core import _dtypes
 from ..._core._dtypes import DType, NDArray
-from ..._core._errors import BridgeError, LossyConversionError
+from ..._core._errors import BridgeError, LossyConversionError, UnsupportedDtypeError
 from ..._core._hooks import FastRead
 from .. import _exactness, _nested
 from .._exactness import OBJECT
@@ -20,6 +20,7 @@ from . import _wanted
 from ._wanted import ANYTHING, Content, RefusalError, Wanted
 
 HasNulls = Callable[[Any], Any]
+PLAIN_EXTENSIONS = ("arrow.uuid", "arrow.json")  # they mean what their storage does
 _AS_OBJECTS = Wanted(OBJECT)
 _ROWS = (list, tuple, np.ndarray)
 _TIMES: dict[str, Content] = {"M": "dates", "m": "durations"}
@@ -204,6 +205,25 @@ class Encoded(ColumnType):
     def _decoded(self, column: Any) -> Any:
         self.refuse_nulls(column)
         return self.decode(column)
+
+
+class UnknownExtension(ColumnType):
+    """An extension whose storage may not be its meaning: a period is stored as a count, without its frequency."""
+
+    content: Content = "objects"
+    is_regular = False
+
+    def __init__(self, name: str, has_nulls: HasNulls, to_storage: str) -> None:
+        super().__init__(has_nulls)
+        self.name, self.to_storage = name, to_storage
+
+    def read(self, column: Any, wanted: Wanted) -> NoReturn:
+        problem = f"has the extension type {self.name!r}, whose meaning is not known to us"
+        remedy = f"If what it stores is what you want, take that first, with {self.to_storage}"
+        raise RefusalError(UnsupportedDtypeError, problem, remedy, can_be_kept=True)
+
+    def content_of(self, column: Any) -> NoReturn:
+        self.read(column, ANYTHING)
 
 
 class Items(NamedTuple):

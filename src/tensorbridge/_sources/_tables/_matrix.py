@@ -12,7 +12,7 @@ from ..._core import _copy, _dtypes, _memory
 from ..._core._dtypes import DType, NDArray
 from ..._core._errors import UnsupportedDtypeError
 from ..._core._hooks import FastRead
-from .. import _exactness
+from .. import _exactness, _objects
 from .._exactness import OBJECT
 from . import _wanted
 from ._columns import ColumnType, HasNulls, Values, built, vector_of
@@ -123,6 +123,8 @@ def _fill(out: NDArray, kind: ColumnType, column: Any, plan: Plan, wanted: Wante
     values = kind.cells(column, wanted)
     if kind in plan.checked and (value := _exactness.first_changed(values, plan.dtype)) is not None:
         raise _wanted.would_change(value, plan.dtype, wanted)
+    if values.dtype == OBJECT and (fault := _objects.fault_in(values, plan.dtype)):
+        raise RefusalError(*fault)
     try:
         _copy.copy_into(out, values)
     except UnsupportedDtypeError as error:

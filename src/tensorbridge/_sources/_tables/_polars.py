@@ -11,7 +11,7 @@ from ..._core._errors import LossyConversionError
 from ..._core._hooks import FastRead
 from .. import _exactness
 from . import _columns, _matrix
-from ._columns import ColumnType, Encoded, Items, Lists, Objects, Values
+from ._columns import ColumnType, Encoded, Items, Lists, Objects, UnknownExtension, Values
 from ._matrix import Plan, Records
 from ._wanted import RefusalError, Wanted
 
@@ -68,6 +68,8 @@ def _translate(dtype: Any) -> ColumnType:
         names, types = [field.name for field in dtype.fields], [type_of(field.dtype) for field in dtype.fields]
         return Records(names, types, lambda column: column.struct.unnest().get_columns(), _has_nulls)
     if hasattr(dtype, "ext_storage"):
+        if dtype.ext_name() not in _columns.PLAIN_EXTENSIONS:
+            return UnknownExtension(dtype.ext_name(), _has_nulls, "column.ext.storage()")
         return Encoded(type_of(dtype.ext_storage()), lambda column: column.ext.storage(), _has_nulls, True)
     return _PYTHON_VALUES
 

@@ -294,7 +294,7 @@ class JaxBackend(Backend):
             return None
         found, structure = jax.tree_util.tree_flatten_with_path(x, is_leaf=lambda node: node is not x)
         keys = [getattr(path[0], "name", getattr(path[0], "key", n)) for n, (path, _) in enumerate(found)]
-        return keys, [child for _, child in found], structure.unflatten
+        return keys, [child for _, child in found], functools.partial(jax.tree_util.tree_unflatten, structure)
 
     def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse", __package__).ADAPTER

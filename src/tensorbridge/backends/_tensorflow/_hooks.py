@@ -75,10 +75,16 @@ class Storage(_feature_hooks.Storage):
         return [info]
 
     def assign_at(self, x: Any, index: Any, value: Any) -> None:
-        if isinstance(index, tuple):
-            x[index].assign(value)
-        else:
-            x.scatter_nd_update(index[:, None], value)
+        try:
+            if isinstance(index, tuple):
+                x[index].assign(value)
+            else:
+                x.scatter_nd_update(index[:, None], value)
+        except (tf.errors.NotFoundError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
+            # It has no kernel for some dtypes and ranks, and other leaves may have been written by now.
+            whole = np.array(x.numpy())
+            whole[index if isinstance(index, tuple) else index.numpy()] = value.numpy()
+            x.assign(whole)
 
     def is_assignable(self, x: Any, access: str) -> bool:
         return isinstance(x, tf.Variable)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -106,6 +107,10 @@ def _moves_to_host(x: Any, *args: Any, **kwargs: Any) -> bool:
     return blocks and _devices.is_cpu(where.device if isinstance(where, torch.Tensor) else where)
 
 
+def _unflatten(node: Any, context: Any, children: list[Any]) -> Any:
+    return node.unflatten_fn(children, context)
+
+
 class TorchBackend(Backend):
     name = "torch"
 
@@ -122,6 +127,10 @@ class TorchBackend(Backend):
         if type(x) is not torch.Tensor and torch.nn.parameter.is_lazy(x):
             problem = refusal("an uninitialized torch parameter", "Run the lazy module once first")
             return x, ArrayInfo(self.name, (), _tensors.OPAQUE, refusal=problem)
+        if type(x) is not torch.Tensor and _defines(type(x), "as_tensor") and _defines(type(x), "numpy"):
+            # A wrapper that offers its values, as PyG's indices do. A write would falsify what it knows of their order.
+            held, info = self._hold_and_describe(x.as_tensor())
+            return held, info._replace(access="readonly") if info.access == "writable" else info
         access: Any = "autograd" if x.requires_grad else "writable"
         device, traced = CPU if x.is_cpu else Device(x.device.type, x.device.index), _tensors.is_recording()
         traced = traced or _tensors.is_dual(x)
@@ -278,7 +287,7 @@ class TorchBackend(Backend):
         if with_keys := getattr(node, "flatten_with_keys_fn", None):
             entries = [entry for entry, _ in with_keys(x)[0]]
             keys = [getattr(entry, "key", getattr(entry, "name", n)) for n, entry in enumerate(entries)]
-        return keys, children, lambda new: node.unflatten_fn(new, context)
+        return keys, children, functools.partial(_unflatten, node, context)
 
     def _sparse_adapter(self) -> SparseAdapter:
         return load("._sparse", __package__).ADAPTER

@@ -23,6 +23,12 @@ _LITERALS: dict[Any, Mapping[str, str]] = {
     torch.float16: {"float64": "float16", "complex128": "complex64"},
     torch.bfloat16: {"float64": "bfloat16", "complex128": "complex64"},
 }
+# torch lacks kernels to scatter these, and so moves their bits as signed integers.
+_NOT_SCATTERED = {
+    dtype: getattr(torch, f"int{8 * dtype.itemsize}")
+    for name, dtype in _tensors.DTYPES.items()
+    if name in ("uint16", "uint32", "uint64", *_dtypes.FLOAT8)
+}
 _SIZES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
@@ -106,6 +112,8 @@ class Storage(_feature_hooks.Storage):
             self.backend.assign(x[index], value)
         else:
             with torch.inference_mode(x.is_inference()), torch.no_grad():
+                if x.dtype in _NOT_SCATTERED:
+                    x, value = (each.view(_NOT_SCATTERED[x.dtype]) for each in (x, value))
                 x[index] = value
 
     def note_written(self, x: Any) -> None:
