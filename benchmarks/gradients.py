@@ -1,6 +1,7 @@
 """A transformer's gradient from JAX over torch's own time, and the fixed cost of one crossing.
 
-It downloads all-MiniLM-L6-v2 (90 MB) from huggingface.co. torch-jax-interop is timed too if it is installed.
+It downloads all-MiniLM-L6-v2 (90 MB) from huggingface.co, unless it is given --fixed-cost.
+torch-jax-interop is timed too if it is installed.
 """
 
 from __future__ import annotations
@@ -8,13 +9,15 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from figures import table
-from transformers import AutoModel
+from jax.experimental.buffer_callback import buffer_callback
 
 import tensorbridge as bridge
 from tensorbridge.bench import measure
@@ -48,6 +51,8 @@ def transformer_tasks(model: Any, batches: list[Any]) -> dict[str, Task]:
 
 
 def transformer() -> None:
+    from transformers import AutoModel
+
     model, rows = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval(), []
     for shape in ((8, 64), (2, 16)):
         tasks = transformer_tasks(model, [torch.randint(model.config.vocab_size, shape) for _ in range(8)])
@@ -94,6 +99,88 @@ def fixed_cost() -> None:
     table(["One gradient of a 4 x 4 layer, us", *contenders], rows)
 
 
+def jax_in_torch_by_hand(affine: Callable[..., Any]) -> Callable[..., Any]:
+    """The barest autograd function around a jitted vjp. It checks nothing, and has no other transform."""
+    backward = jax.jit(lambda params, x, cotangent: jax.vjp(lambda params: affine(params, x), params)[1](cotangent)[0])
+
+    class Affine(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, weight: Any, bias: Any, x: Any) -> Any:
+            weight, bias, x = (jax.dlpack.from_dlpack(each.detach()) for each in (weight, bias, x))
+            context.arguments = {"weight": weight, "bias": bias}, x
+            return torch.from_dlpack(affine(*context.arguments))
+
+        @staticmethod
+        def backward(context: Any, cotangent: Any) -> Any:
+            gradients = backward(*context.arguments, jax.dlpack.from_dlpack(cotangent.contiguous()))
+            return torch.from_dlpack(gradients["weight"]), torch.from_dlpack(gradients["bias"]), None
+
+    return Affine.apply
+
+
+def torch_in_jax_by_hand(linear: Any) -> Callable[..., Any]:
+    """The barest pair of callbacks on XLA's buffers. It keeps one graph between them, so calls cannot overlap."""
+    kept = []
+
+    def run(context: Any, out: Any, params: Any, x: Any) -> None:
+        leaves = {name: torch.from_dlpack(each).requires_grad_() for name, each in params.items()}
+        y = torch.nn.functional.linear(torch.from_dlpack(x).clone(), **leaves)
+        kept.append((y, leaves))
+        np.asarray(out)[...] = y.detach().numpy()
+
+    def pull_back(context: Any, out: Any, params: Any, cotangent: Any) -> None:
+        y, leaves = kept.pop()
+        gradients = torch.autograd.grad(y, list(leaves.values()), torch.from_dlpack(cotangent))
+        for name, gradient in zip(leaves, gradients, strict=True):
+            np.asarray(out[name])[...] = gradient.numpy()
+
+    @jax.custom_vjp
+    def layer(params: Any, x: Any) -> Any:
+        return buffer_callback(run, jax.ShapeDtypeStruct((len(x), linear.out_features), x.dtype))(params, x)
+
+    layer.defvjp(
+        lambda params, x: (layer(params, x), params),
+        lambda params, cotangent: (buffer_callback(pull_back, params)(params, cotangent), None),
+    )
+    return layer
+
+
+def rival_tasks() -> dict[str, dict[str, Task]]:
+    """For each direction, the same gradient by us and by hand."""
+    linear, x, tensor = torch.nn.Linear(4, 4), jax.numpy.ones((1, 4)), torch.ones(1, 4)
+    f = bridge.as_function(linear, "jax")
+    affine = jax.jit(lambda params, x: x @ params["weight"].T + params["bias"])
+    module, by_hand = bridge.as_module(affine, f.params), jax_in_torch_by_hand(affine)
+    parameters = [module.weight, module.bias]
+
+    def in_torch(layer: Callable[[Any], Any]) -> Task:
+        return lambda: torch.autograd.grad(layer(tensor).square().sum(), parameters)
+
+    def in_jax(layer: Callable[..., Any]) -> Task:
+        gradient = jax.jit(jax.grad(lambda params: (layer(params, x) ** 2).sum()))
+        return lambda: jax.block_until_ready(gradient(f.params))
+
+    return {
+        "JAX in torch, over a `Function` around a jitted vjp": {
+            "ours": in_torch(module),
+            "by hand": in_torch(functools.partial(by_hand, *parameters)),
+        },
+        "torch under `jax.jit`, over two `buffer_callback`s": {
+            "ours": in_jax(lambda params, x: f(params, {}, x)[0]),
+            "by hand": in_jax(torch_in_jax_by_hand(linear)),
+        },
+    }
+
+
+def against_rivals() -> None:
+    rows = []
+    for case, tasks in rival_tasks().items():
+        bridge.testing.assert_close(tasks["ours"](), tasks["by hand"]())
+        ours, by_hand = (timing.seconds for timing in measure(tasks, repeats=21, batch_seconds=0.05).values())
+        rows.append([case, f"{ours * 1e6:.0f}", f"{by_hand * 1e6:.0f}", f"{ours / by_hand:.1f}x"])
+    table(["One gradient of a 4 x 4 layer, us", "tensorbridge", "By hand", "Ratio (target: 2x)"], rows)
+
+
 def _works(task: Task, name: str, case: str) -> bool:
     try:
         task()
@@ -108,5 +195,7 @@ def _works(task: Task, name: str, case: str) -> bool:
 if __name__ == "__main__":
     bridge.set_policy(sync="allow")
     with jax.default_device(jax.devices("cpu")[0]):
-        transformer()
+        if "--fixed-cost" not in sys.argv:
+            transformer()
         fixed_cost()
+        against_rivals()

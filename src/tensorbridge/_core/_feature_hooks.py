@@ -37,6 +37,13 @@ class Tape(_Hooks):
     def is_differentiated(self, x: Any) -> bool:
         return self.backend.describe(x).access == "autograd"
 
+    def forward_rules(self) -> contextlib.AbstractContextManager[None] | None:
+        """A block in which `Autodiff.jvp` uses the framework's forward rules, if it otherwise transposes a pullback."""
+        return None
+
+    def compiled_vjp(self, function: Callable[..., Any]) -> Any:
+        """For a function that is compiled already, a quicker way to its pullback than `Autodiff.vjp`; or None."""
+
     def stop_gradient(self, x: Any) -> Any:
         """`x` as a constant."""
         return self._detach(x) if self.is_symbolic(x) or self.is_differentiated(x) else x

@@ -59,6 +59,7 @@ class Options(NamedTuple):
     sparse: bool | None = None
     by_kind: tuple[tuple[str, DType], ...] = ()  # dtype=, if it was a mapping
     in_tree: bool = False  # the same options serve other arrays too
+    of_result: bool = False  # it converts what an `accepts` function returned, so advice cannot be to pass an option
     in_background: bool = False  # another thread will finish, and must get the values as they were at the start
 
     def dtype_asked_for(self, source: DType) -> DType | None:

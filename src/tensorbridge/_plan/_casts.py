@@ -68,17 +68,23 @@ def spell(source: DType, dtype: DType | None, options: Options) -> str:
     return "dtype=" if dtype is None else f'dtype="{dtype}"'
 
 
+def _ask_for(wide: DType, narrow: DType, options: Options) -> str:
+    if options.of_result:
+        return f"cast the result to {narrow} inside the function"
+    return f"pass {spell(wide, narrow, options)}"
+
+
 def overflow_remedy(wide: DType, narrow: DType, target: Capabilities, options: Options) -> str:
     if options.literals and not _dtypes.is_inexact(narrow):  # with that option, a Python integer never wraps
         return str(target.narrowing_remedy)
     outcome = "let it overflow to infinity" if _dtypes.is_inexact(narrow) else "let it wrap around"
-    return f"{target.narrowing_remedy}, or pass {spell(wide, narrow, options)} to {outcome}"
+    return f"{target.narrowing_remedy}, or {_ask_for(wide, narrow, options)} to {outcome}"
 
 
 def rounding(wide: DType, narrow: DType, target: Capabilities, options: Options) -> str:
     return (
         f"{target.name} narrows {wide} to {narrow}, which rounds the values. "
-        f"{target.narrowing_remedy}, or pass {spell(wide, narrow, options)} to say that it is meant."
+        f"{target.narrowing_remedy}, or {_ask_for(wide, narrow, options)} to say that it is meant."
     )
 
 

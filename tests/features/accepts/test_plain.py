@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from oracle import BACKENDS, kind_of, make, read, torch
+from oracle import BACKENDS, kind_of, make, needs, read, torch
 
 import tensorbridge as bridge
 from tensorbridge._features.accepts import _plain
@@ -58,15 +58,59 @@ def outcome(options, a, b):
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "numpy"])
 @pytest.mark.filterwarnings("ignore::tensorbridge.LossyConversionWarning")
 def test_both_ways_agree(backend, options, monkeypatch):
-    convert, taken = _plain.convert_arguments, []
+    convert, taken = _plain.call, []
 
     def spy(given):
-        taken.append(convert(given))
-        return taken[-1]
+        result = convert(given)
+        taken.append(result is not _plain.NOT_PLAIN)
+        return result
 
     for a, b in itertools.product(list(arguments(backend)), repeat=2):
-        monkeypatch.setattr(_plain, "convert_arguments", spy)
+        monkeypatch.setattr(_plain, "call", spy)
         short = outcome(options, a, b)
-        monkeypatch.setattr(_plain, "convert_arguments", lambda given: None)
+        monkeypatch.setattr(_plain, "call", lambda given: _plain.NOT_PLAIN)
         assert short == outcome(options, a, b), (a, b)
     assert any(taken) and not all(taken)
+
+
+def lendable(backend):
+    values = np.arange(4, dtype=np.float32)
+    yield lambda: make(backend, values)
+    yield lambda: [make(backend, values)]
+    if backend == "numpy":
+        yield lambda: values.copy()[::-1]
+        yield lambda: np.broadcast_to(values, (2, 4))
+        yield lambda: np.ma.masked_less(values.copy(), 1)
+    if backend == "torch":
+        yield lambda: torch.arange(8.0)[::2]
+        yield lambda: torch.arange(4.0).bfloat16()
+        yield lambda: torch.ones(4, requires_grad=True)
+        yield lambda: (torch.ones(4) * 1j).conj().imag
+
+
+@needs("torch")
+@pytest.mark.parametrize("options", [{}, {"detach": True}, {"copy": True}, {"dtype": "float64"}], ids=str)
+@pytest.mark.parametrize(("caller", "callee"), [*((name, "numpy") for name in BACKENDS[1:]), ("numpy", "torch")])
+def test_both_ways_lend_alike(caller, callee, options, monkeypatch):
+    def add(out, other, fails):
+        (out[0] if isinstance(out, list) else out)[...] += 1
+        if fails:
+            raise KeyError(seen(other))
+        return out if other is None else (out, seen(other), other is out)
+
+    def lend(source, other, fails, mode):
+        out = source()
+        other = {"none": None, "same": out, "own": make(caller, np.ones(2, "f4"))}[other]
+        with mode():
+            try:
+                result = bridge.accepts(callee, inplace="out", **options)(add)(out, other, fails)
+                found = seen(result), result is out
+            except (bridge.BridgeError, KeyError) as error:
+                found = type(error), str(error)
+        return found, repr(out), getattr(out, "_version", None)
+
+    modes = torch.enable_grad, torch.no_grad
+    cases = list(itertools.product(lendable(caller), ["none", "same", "own"], [False, True], modes))
+    short = [lend(*case) for case in cases]
+    monkeypatch.setattr(_plain, "call", lambda given: _plain.NOT_PLAIN)
+    assert short == [lend(*case) for case in cases]

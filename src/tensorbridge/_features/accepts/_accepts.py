@@ -13,7 +13,7 @@ from ..._core._errors import InvalidArgumentError, check_choice
 from ..._runtime import _compilers
 from ..._runtime._executor import ATOMS
 from ...backends import _registry
-from . import _arguments, _plain, _results
+from . import _arguments, _plain
 from ._call import Call
 from ._contract import Contract
 from .crossing._operation import cross
@@ -56,7 +56,8 @@ def accepts(
         vjp: The function's derivative, for a framework that has no autodiff. `vjp(cotangent, result, *args)` gives a
             tuple with a gradient for each argument, or None for one that is never differentiated.
         detach: The gradient is meant to stop here, also for a caller of the function's own framework.
-        arrays: Arguments that become arrays even when they come as lists or numbers. None stays None.
+        arrays: Arguments that become arrays even when they come as lists, numbers or anything else that
+            `convert` takes. None and text stay as they are.
         mixed: With `"follow"`, NumPy, tables and lists give way to the one framework among the other arguments.
         follow: The argument whose framework and device the results take, when arguments differ.
         inplace: Arguments that the function writes to. They are passed through `borrow`.
@@ -178,10 +179,8 @@ def _wrap_function(function: Callable[..., Any], contract: Contract) -> Callable
 @_compilers.opaque
 def _call_converted(contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
     arguments = _arguments.Arguments(contract, args, kwargs)
-    if (plain := _plain.convert_arguments(arguments)) is not None:
-        home, arrays = plain
-        given, named = arguments.replace(arrays)
-        return True, _results.convert(contract, home, contract.function(*given, **named), {}, (*args, *kwargs.values()))
+    if (result := _plain.call(arguments)) is not _plain.NOT_PLAIN:
+        return True, result
     call = Call(arguments)
     if call.is_native:
         return False, None

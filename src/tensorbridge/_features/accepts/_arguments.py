@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..._core._errors import BridgeError
 from ..._runtime._executor import ATOMS
-from ..._sources import reader_of
+from ..._sources import is_array, reader_of
+from ...backends import _registry
 from ..trees._tree import FlatTree
-from ._contract import LITERALS, Contract
+from ._contract import Contract, Role, is_literal
 
 Key = int | str  # an argument's position, or its keyword
 Place = tuple[Key, int]  # and a position among that argument's leaves
 _MAX_TYPES = 256
+_IGNORED, _ARRAY = Role.IGNORED, Role.ARRAY
+_array_types: set[type] = set()
+_registry.on_register.append(_array_types.clear)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether all of its type are arrays. A NumPy scalar is a number: one beside a tensor is no mix of frameworks."""
+    found = not isinstance(value, np.generic) and reader_of(value).is_array
+    if found and len(_array_types) < _MAX_TYPES:
+        _array_types.add(type(value))
+    return found
+
+
+def _has_own_protocol(value: Any) -> bool:
+    return not isinstance(value, np.generic) and is_array(value)
 
 
 class Arguments:
@@ -32,29 +49,30 @@ class Arguments:
         self.places: list[Place] = []
         self.literals: set[int] = set()
         self._trees: dict[Key, FlatTree] = {}  # of the containers that hold arrays
-        for n in range(contract.is_method, len(args)):
-            self._sort(n, args[n])
-        for name, value in kwargs.items():
-            self._sort(name, value)
-
-    def _sort(self, key: Key, value: Any) -> None:
-        contract = self.contract
-        if contract.arrays and isinstance(value, LITERALS) and contract.name_of(key) in contract.arrays:
-            self.literals.add(len(self.found))
-        elif type(value) in ATOMS or (contract.ignore and contract.name_of(key) in contract.ignore):
-            return
-        elif isinstance(value, np.generic) or not reader_of(value).is_array:
-            return self._search(key, value)
-        self.found.append(value)
-        self.places.append((key, 0))
+        roles = contract.roles
+        given: Iterable[tuple[Any, Any]] = (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args)
+        for key, value in given:
+            role, kind = roles[key], type(value)
+            if role is _IGNORED:
+                continue
+            if role is _ARRAY and is_literal(value):
+                self.literals.add(len(self.found))
+            elif kind not in _array_types:
+                if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
+                    continue
+                if kind is dict or not _is_array(value):
+                    self._search(key, value)
+                    continue
+            self.found.append(value)
+            self.places.append((key, 0))
 
     def _search(self, key: Key, value: Any) -> None:
         tree = FlatTree(value, self.contract.backend)
-        for n in tree.array_positions():
-            # A NumPy scalar is a number here: np.float64(0.5) beside a tensor is not a mix of frameworks.
-            if not isinstance(tree.leaves[n], np.generic):
+        for n, leaf in enumerate(tree.leaves):
+            kind = type(leaf)
+            if kind in _array_types or (kind not in ATOMS and (_is_array(leaf) or _has_own_protocol(leaf))):
                 self._trees[key] = tree
-                self.found.append(tree.leaves[n])
+                self.found.append(leaf)
                 self.places.append((key, n))
         if key not in self._trees and len(tree.leaves) == 1 and tree.leaves[0] is value:
             self.learn_untouched([type(value)])
@@ -63,6 +81,14 @@ class Arguments:
         """Note types that a later call can pass straight to the function."""
         if len(self.contract.untouched_types) < _MAX_TYPES:
             self.contract.untouched_types.update(kinds)
+
+    def is_whole(self, key: Key) -> bool:
+        """Whether what was found in this argument is the argument itself, and not something inside it."""
+        return key not in self._trees
+
+    def locate(self, error: BridgeError, n: int) -> BridgeError:
+        """`error`, as about what was found `n`th."""
+        return self.contract.locate(error, self.describe(*self.places[n]))
 
     def path(self, key: Key, position: int) -> str:
         """Where a leaf is within its argument."""
@@ -74,14 +100,12 @@ class Arguments:
     def replace(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `arrays` in the places of what was found."""
         args, kwargs = list(self.args), dict(self.kwargs)
-        leaves: dict[Key, list[Any]] = {}
-        for (key, position), array in zip(self.places, arrays, strict=True):
-            if key not in self._trees:
-                (args if type(key) is int else kwargs)[key] = array  # type: ignore[index]
+        leaves = {key: list(tree.leaves) for key, tree in self._trees.items()} if self._trees else {}
+        for n, (key, position) in enumerate(self.places):
+            if key in leaves:
+                leaves[key][position] = arrays[n]
             else:
-                if key not in leaves:
-                    leaves[key] = list(self._trees[key].leaves)
-                leaves[key][position] = array
-        for key, each in leaves.items():
-            (args if type(key) is int else kwargs)[key] = self._trees[key].rebuild(each)  # type: ignore[index]
+                (args if type(key) is int else kwargs)[key] = arrays[n]  # type: ignore[index]
+        for key in leaves:
+            (args if type(key) is int else kwargs)[key] = self._trees[key].rebuild(leaves[key])  # type: ignore[index]
         return args, kwargs

@@ -19,6 +19,7 @@ from ..trees._tree import FlatTree
 from . import _results
 from ._arguments import Arguments
 from ._homes import Input, choose_example
+from ._requests import Overrides
 
 _FOR_STACKS = ("literals", "sync")
 
@@ -40,7 +41,9 @@ class Call:
                 array = _wrappers.framework_array(value)
                 is_wrapped |= array is not value
                 self._add(array, key, position)
-        native = all(each.backend is not None and each.backend.name == contract.backend for each in self.inputs)
+        backends = {each.backend for each in self.inputs}
+        self._is_uniform = len(backends) == 1 and None not in backends
+        native = all(backend is not None and backend.name == contract.backend for backend in backends)
         self.is_native = not self.inputs or (native and not contract.changes_native and not is_wrapped)
         if self.is_native:
             arguments.learn_untouched([type(each.array) for each in self.inputs])
@@ -85,13 +88,19 @@ class Call:
             backend = each.backend
             if backend is None or (backend is caller and backend.name == contract.backend and contract.vjp is None):
                 continue
+            if backend is caller and traced and contract.is_differentiable:
+                continue  # it would be carried, whatever follows it
             symbolic = backend._tape_hooks().is_symbolic(each.array)
             if not symbolic and not backend._tape_hooks().is_differentiated(each.array):
                 continue
-            if backend is caller and traced and (symbolic or contract.is_differentiable):
+            if backend is caller and traced and symbolic:
                 continue  # as the one before; spelling the path of each leaf would be slow
+            is_carried = backend is caller and backend.autodiff() is not None
+            if is_carried and contract.is_differentiable:
+                traced = True
+                continue
             what = f"{self.describe(each)} is being {'traced' if symbolic else 'differentiated'} by {backend.name}"
-            if backend is not caller or backend.autodiff() is None:
+            if not is_carried:
                 raise GradientError(
                     f"{what}, and {contract.name} cannot carry that through. Detach it first, or pass every "
                     f"array from one of: {', '.join(_registry.DIFFERENTIABLE)}."
@@ -118,9 +127,12 @@ class Call:
                 "or say that it is meant to stop: pass detach=True there, or detach the argument first."
             )
 
-    def to_callee(self, inputs: Sequence[Input], arrays: Sequence[Any], **overrides: Any) -> list[Any]:
+    def to_callee(self, inputs: Sequence[Input], arrays: Sequence[Any], overrides: Overrides = ()) -> list[Any]:
+        """`arrays`, which stand for `inputs`, in the function's framework. None is left as it is."""
         contract, locate = self.contract, self.locate(inputs)
-        request = request_for(contract.backend, contract.options | overrides)
+        request = contract.requests.for_arguments(overrides)
+        if not self._arguments.literals and (contract.mixed != "follow" or self._is_uniform):
+            return _executor.start(arrays, request, locate, contract.name).finish()
         guests = [n for n, each in enumerate(inputs) if arrays[n] is not None and self._gives_way(each)]
         others = list(arrays)
         for n in guests:
@@ -130,7 +142,7 @@ class Call:
         for n in guests:
             options = contract.literal_options if inputs[n].is_literal else contract.options
             try:
-                converted[n] = _executor.convert(arrays[n], request_at(meeting_place, options | overrides))
+                converted[n] = _executor.convert(arrays[n], request_at(meeting_place, options | dict(overrides)))
             except BridgeError as error:
                 raise locate(error, n) from error
         return converted
@@ -154,7 +166,7 @@ class Call:
         for n, each in enumerate(self.inputs):
             if contract.name_of(each.argument) in contract.inplace and id(each.array) not in lent:
                 try:
-                    loan = loans.enter_context(borrow(each.array, contract.backend, **contract.loan_options))
+                    loan = loans.enter_context(borrow(each.array, contract.backend, **contract.requests.loan_options))
                 except BridgeError as error:
                     raise self.locate(self.inputs)(error, n) from error
                 lent[id(each.array)] = loan
@@ -171,7 +183,11 @@ class Call:
                 each.argument for each in self.inputs if self.contract.name_of(each.argument) in self.contract.inplace
             }
             self._lent_trees = [(key, tree, FlatTree(tree).leaves_by_path()) for key, tree in given if key in lent]
-        return (function or self.contract.function)(*args, **kwargs)
+        try:
+            return (function or self.contract.function)(*args, **kwargs)
+        except RuntimeError as error:
+            self.contract.advise(error, arrays)
+            raise
 
     def _refuse_assignments(self) -> None:
         """The function got a copy of each container, so the caller would never see what was assigned to one."""
@@ -187,8 +203,7 @@ class Call:
 
     def convert_result(self, result: Any) -> Any:
         self._refuse_assignments()
-        given = (*self._arguments.args, *self._arguments.kwargs.values())
-        return _results.convert(self.contract, self._caller(), result, self._lent, given)
+        return _results.convert(self.contract, self._caller(), result, self._lent, self._arguments)
 
     def _caller(self) -> Target:
         return identify("numpy" if self.example.home()[0] == "numpy" else self.example.array)

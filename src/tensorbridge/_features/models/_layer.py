@@ -202,6 +202,7 @@ class _Function:
             return found[0], self._flat_state(found[1], state)
 
         run.__qualname__ = self._name
+        run._only_calls = function  # type: ignore[attr-defined]  # so a jitted one keeps its compiled pullback
         self._run = accepts(backend, grad=True, follow="params", mixed="follow")(run)
 
     def __repr__(self) -> str:

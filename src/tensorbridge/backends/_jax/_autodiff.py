@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._core._autodiff import Function, Mask, Pullback, StagedOperation
+from ..._core._autodiff import Function, Mask, Pullback
 from ..._core._imports import load
+from .._staged import StagedOperation
 
 nests = True
 zeros_like, stack, stop_gradient = jnp.zeros_like, jnp.stack, jax.lax.stop_gradient

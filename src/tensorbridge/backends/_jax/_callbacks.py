@@ -11,12 +11,22 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ..._core import _copy
-from ..._core._autodiff import Spec, StagedOperation
+from ..._core._autodiff import Spec
+from ..._core._errors import UnsupportedArrayError
 from ..._core._imports import load
+from .._staged import StagedOperation
+
+
+def cannot_export(operation: StagedOperation) -> UnsupportedArrayError:
+    return UnsupportedArrayError(
+        f"{operation!r} runs in Python, which jax.export cannot hold. Export the parts before and after it."
+    )
 
 
 def lower(context: Any, *operands: Any, operation: StagedOperation) -> Any:
     operation.check_runnable()
+    if getattr(context.module_context.lowering_parameters, "for_export", False):
+        raise cannot_export(operation)
     specs = [Spec(y.shape, np.dtype(y.dtype)) for y in context.avals_out]
     module = context.module_context
     # A program that is spread over devices would run such a callback once on each.

@@ -16,6 +16,7 @@ from ..._core import _feature_hooks
 from ..._core._devices import Device
 from ..._core._dtypes import DType
 from ..._core._feature_hooks import Arrivals
+from ..._core._imports import load
 from ..._core._protocol import ArrayInfo
 from ._buffers import put_copy
 from ._compute_stream import compute_stream
@@ -28,6 +29,10 @@ class Tape(_feature_hooks.Tape):
 
     def is_differentiated(self, x: Any) -> bool:
         return False
+
+    def compiled_vjp(self, function: Callable[..., Any]) -> Any:
+        compiled = load("._compiled", __package__)
+        return compiled.CompiledVjp(function) if compiled.is_jitted(function) else None
 
 
 class Constructors(_feature_hooks.Constructors):

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import Saveable
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from ..._core._autodiff import Spec, StagedOperation, merge, spread
-from . import _callbacks
+from ..._core._autodiff import Spec, merge, spread
+from .._staged import StagedOperation
+from . import _callbacks, _meshes
 from ._autodiff import conjugate
 
 _crossing = Primitive("tensorbridge")
@@ -22,7 +24,7 @@ _crossing.multiple_results = True
 
 
 def bind(operation: StagedOperation, operands: Sequence[Any]) -> list[Any]:
-    return list(_crossing.bind(*operands, operation=operation))
+    return list(_crossing.bind(*_meshes.vary_alike(operands, operation), operation=operation))
 
 
 def _is_inexact(x: Any) -> bool:
@@ -34,7 +36,7 @@ def _is_given(tangent: Any) -> bool:
 
 
 def _no_tangent(y: Any) -> Any:
-    return ad.Zero(jax.core.ShapedArray(y.shape, y.dtype if _is_inexact(y) else jax.dtypes.float0))
+    return ad.Zero(_meshes.type_like(y, y.shape, y.dtype if _is_inexact(y) else jax.dtypes.float0))
 
 
 def _run(*operands: Any, operation: StagedOperation) -> list[Any]:
@@ -43,9 +45,11 @@ def _run(*operands: Any, operation: StagedOperation) -> list[Any]:
 
 
 def _shapes(*operands: Any, operation: StagedOperation) -> list[Any]:
+    if not all(isinstance(n, int | np.integer) for x in operands for n in x.shape):  # only jax.export has symbols
+        raise _callbacks.cannot_export(operation)
     with jax.ensure_compile_time_eval():  # the function may run on samples, and may itself use JAX
         specs = operation.output_specs([Spec(x.shape, np.dtype(x.dtype)) for x in operands])
-    return [jax.core.ShapedArray(*spec) for spec in specs]
+    return [_meshes.type_like(operands[0], *spec) for spec in specs]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: StagedOperation) -> tuple[list[Any], list[Any]]:
@@ -79,7 +83,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, operation: StagedOpera
         zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in compress(operands, linear)]
         pullback = operation.vjp(operation.split(linear)[1], seeded)
         gradients = spread(linear, bind(pullback, [*merge(linear, zeros, operands), *seeds]))
-    return [conjugate(g) if is_linear else None for g, is_linear in zip(gradients, linear, strict=True)]
+    found = zip(compress(gradients, linear), compress(operands, linear), strict=True)
+    return spread(linear, [_meshes.shard_like(conjugate(g), x.aval) for g, x in found])
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, operation: StagedOperation) -> tuple[list[Any], list[Any]]:
@@ -102,9 +107,15 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, operation: StagedOpe
 
 
 def _never_recompute(saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any) -> tuple[Any, ...]:
-    """Under jax.checkpoint. A second run would be taken for a first, with other random numbers and its own writes."""
+    """Under jax.checkpoint. A second run would be taken for a first, with other random numbers and its own writes.
+
+    So the results are kept, and what is given up is the pullback, which a derivative makes again by replaying the run.
+    """
     count = len(equation.outvars)
     if not any(unknown):
+        policy = saveable(_crossing, *(x.aval for x in equation.invars), **equation.params)
+        if policy is not True and policy is not Saveable:
+            equation = equation.replace(params={"operation": equation.params["operation"].checkpointed()})
         return equation, None, [False] * count, [False] * count, []
     saved = [
         x for x, is_at_hand in zip(equation.invars, at_hand, strict=True) if not is_at_hand and not hasattr(x, "val")

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._core._autodiff import Function, Mask, Pullback, StagedOperation, jvp_by_transposing, merge
+from ..._core._autodiff import Function, Mask, Pullback, jvp_by_transposing, merge
 from ..._core._imports import load
+from .._staged import StagedOperation
 
 nests = True
 zeros_like, stack, stop_gradient = tf.zeros_like, tf.stack, tf.stop_gradient

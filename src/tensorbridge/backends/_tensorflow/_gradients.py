@@ -6,6 +6,7 @@ Forward mode needs nothing more: ForwardAccumulator differentiates the gradient.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,10 @@ import numpy as np
 import tensorflow as tf
 
 from ..._core import _dtypes
-from ..._core._autodiff import Spec, StagedOperation, merge
-from ..._core._errors import GradientError
+from ..._core._autodiff import Spec, merge
+from ..._core._errors import GradientError, UnsupportedArrayError
 from ..._core._imports import load
+from .._staged import StagedOperation
 from ._hooks import is_differentiated, own_dtype
 
 _GRADIENT = "TensorbridgeCrossing"
@@ -40,6 +42,18 @@ def _may_be_watched(x: Any) -> bool:
 def _is_for_xla() -> bool:
     """If that cannot be asked, TensorFlow raises later."""
     return getattr(tf.__internal__, "get_enclosing_xla_context", lambda: None)() is not None
+
+
+def _refuse_saving(operation: StagedOperation) -> None:
+    """Raise if a SavedModel is being traced, and make one that later gets the current graph fail in the same words."""
+    problem = (
+        f"{operation!r} runs in Python, which a SavedModel cannot hold. Save the weights with tf.train.Checkpoint, "
+        "or export the parts before and after it."
+    )
+    if getattr(sys.modules.get("tensorflow.python.saved_model.save_context"), "in_save_context", bool)():
+        raise UnsupportedArrayError(problem)
+    if hasattr(graph := tf.compat.v1.get_default_graph(), "mark_as_unsaveable"):
+        graph.mark_as_unsaveable(problem)
 
 
 def attach(operation: StagedOperation, arrays: Sequence[Any], is_spare: bool = False) -> list[Any]:
@@ -85,6 +99,7 @@ class _Node:
                 f"{self.operation!r} runs in Python, which TensorFlow's XLA cannot call. Pass jit_compile=False to "
                 "tf.function, or to Keras's compile."
             )
+        _refuse_saving(self.operation)
         with tf.init_scope():  # the function may run on samples, and may itself use TensorFlow
             specs = self.operation.output_specs(_specs(operands))
         is_spare, gpu = self._is_spare, self.operation.gpu

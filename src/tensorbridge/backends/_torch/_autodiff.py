@@ -1,7 +1,7 @@
 """torch's transforms, for a function that another framework calls. `_function` has torch as the caller.
 
 Plain autograd is used wherever it can be, because torch.func refuses much that real models do: updating a buffer,
-checkpointing, and autograd functions of the older style. Only inside a vmap is there no choice.
+checkpointing, and autograd functions of the older style. Only inside one of its transforms is there no choice.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ zeros_like, stack, isolate = torch.zeros_like, torch.stack, torch.clone
 
 _in_vjp = contextvars.ContextVar("in_vjp", default=False)  # so what is computed now will be differentiated
 _in_jvp = contextvars.ContextVar("in_jvp", default=False)
-_in_vmap = contextvars.ContextVar("in_vmap", default=False)
+_in_func = contextvars.ContextVar("in_func", default=False)  # in torch.func, where plain autograd cannot be used
+_by_forward_rules = contextvars.ContextVar("by_forward_rules", default=False)
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def _recording() -> Any:
 def vjp(function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback, list[Any]]:
     if _in_vjp.get() or _in_jvp.get():
         function = _twice_differentiable(function)
-    if _in_vmap.get():
+    if _in_func.get():
         return _functional_vjp(function, primals)
     is_nested = _in_vjp.get()
     with _recording(), _inside(_in_vjp):
@@ -88,9 +89,17 @@ def _functional_vjp(function: Function, primals: Sequence[Any]) -> tuple[list[An
 
 
 def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """More of torch's operations have a second backward pass than a forward rule."""
+    """By default the transpose of the pullback: more operations have a second backward pass than a forward rule."""
+    if _by_forward_rules.get():
+        with _inside(_in_func):
+            dense = [x.contiguous() for x in primals]  # a broadcast array cannot be given a tangent
+            return torch.func.jvp(function, (dense,), (list(tangents),), has_aux=True)[1:]
     with _inside(_in_jvp):
         return jvp_by_transposing(vjp, zeros_like, function, primals, tangents)
+
+
+def forward_rules() -> contextlib.AbstractContextManager[None]:
+    return _inside(_by_forward_rules)
 
 
 def _twice_differentiable(function: Function) -> Function:
@@ -133,7 +142,7 @@ def _guard(name: str) -> Callable[..., None]:
 
 def vmap(function: Pullback, arrays: Sequence[Any], mapped: Mask, same_random: bool) -> list[Any]:
     axes = [0 if is_mapped else None for is_mapped in mapped]
-    with _inside(_in_vmap):
+    with _inside(_in_func):
         return torch.func.vmap(function, (axes,), randomness="same" if same_random else "different")(list(arrays))
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 
-from ..._core._autodiff import StagedOperation, spread
-from ..._core._errors import GradientError
+from ..._core._autodiff import spread
+from ..._core._errors import GradientError, UnsupportedArrayError
+from .._staged import StagedOperation
 from . import _tensors
 
 _functorch: Any = getattr(torch._C, "_functorch", None)
@@ -37,6 +39,27 @@ def is_wrapped(x: Any) -> bool:
     return _is_transforming() and (_is_batched(x) or _is_tracked(x))
 
 
+def is_symbolic(x: Any) -> bool:
+    """Whether torch.func follows `x`, or a tracer is recording what becomes of it."""
+    return (_is_transforming() and is_wrapped(x)) or (_tensors.is_recording() and _tracer_of(x) is not None)
+
+
+def _tracer_of(x: Any) -> str | None:
+    """The name of the tracer whose graph has `x` as a variable. If that cannot be asked, it is taken to be one."""
+    if torch.jit.is_tracing():
+        node_of = getattr(torch._C, "_get_value_trace", None)
+        is_constant = node_of is not None and not x.requires_grad and node_of(x).node().kind() == "prim::Constant"
+        return None if is_constant else "torch.jit.trace"
+    proxies: Any = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    find_mode = getattr(proxies, "get_proxy_mode", None) or getattr(proxies, "get_innermost_proxy_mode", None)
+    mode = find_mode and find_mode()
+    if mode is None:
+        return None
+    is_plain = type(x) is torch.Tensor and hasattr(proxies, "get_proxy_slot")
+    is_constant = is_plain and proxies.get_proxy_slot(x, mode.tracer, None) is None
+    return None if is_constant else "make_fx or torch.export"
+
+
 def stop_gradient(x: Any) -> Any:
     x = x.detach()
     # Under torch.func.grad that is still a wrapper with no memory.
@@ -55,10 +78,16 @@ def attach(operation: StagedOperation, arrays: Sequence[Any]) -> list[Any]:
             "is_grads_batched=True and vectorize=True cannot cross to another framework. Leave them out, or use "
             "torch.func.jacrev, hessian or vmap."
         )
+    if _tensors.is_recording() and (tracer := next(filter(None, map(_tracer_of, arrays)), None)):
+        raise UnsupportedArrayError(
+            f"{operation!r} runs outside torch, so {tracer} would record its result as a constant. Trace the parts "
+            "before and after it, or use torch.compile, which breaks its graph there."
+        )
     if operation.is_derivative and not any(_tensors.is_differentiated(x) or is_wrapped(x) for x in arrays):
         return list(_run(operation, arrays))
     records = torch.is_grad_enabled()
-    return list(_Crossing.apply(operation.recorded([records and x.requires_grad for x in arrays], False), *arrays))
+    function = _Crossing if _is_transforming() else _EagerCrossing
+    return list(function.apply(operation.recorded([records and x.requires_grad for x in arrays], False), *arrays))
 
 
 def _run(operation: StagedOperation, arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -81,7 +110,8 @@ class _Crossing(torch.autograd.Function):
         context.save_for_backward(*inputs[1:])
         context.save_for_forward(*inputs[1:])
         context.set_materialize_grads(False)
-        context.mark_non_differentiable(*(y for y in outputs if not _is_inexact(y)))
+        if not all(context.inexact):
+            context.mark_non_differentiable(*(y for y in outputs if not _is_inexact(y)))
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
@@ -109,3 +139,15 @@ class _Crossing(torch.autograd.Function):
         ]
         outputs = attach(batched, operands)
         return tuple(outputs), (0,) * len(outputs)
+
+
+class _EagerCrossing(torch.autograd.Function):
+    """The same in the older style, which torch.func refuses. For the newer, torch inspects a signature at each call."""
+
+    @staticmethod
+    def forward(context: Any, operation: StagedOperation, *arrays: Any) -> tuple[Any, ...]:
+        outputs = _run(operation, arrays)
+        _Crossing.setup_context(context, (operation, *arrays), outputs)
+        return outputs
+
+    backward, jvp = staticmethod(_Crossing.backward), staticmethod(_Crossing.jvp)

@@ -38,9 +38,12 @@ def is_predicting() -> bool:
 
 
 class Tape(_feature_hooks.Tape):
-    is_symbolic = staticmethod(_function.is_wrapped)  # type: ignore[assignment]
+    is_symbolic = staticmethod(_function.is_symbolic)  # type: ignore[assignment]
     is_differentiated = staticmethod(_tensors.is_differentiated)  # type: ignore[assignment]
     _detach = staticmethod(_function.stop_gradient)  # type: ignore[assignment]
+
+    def forward_rules(self) -> contextlib.AbstractContextManager[None]:
+        return load("._autodiff", __package__).forward_rules()
 
 
 class Constructors(_feature_hooks.Constructors):

@@ -40,6 +40,17 @@ def _effects(operator: Any) -> tuple[list[tuple[int, str]], bool]:
     return written, all(result.alias_info is None for result in schema.returns)
 
 
+@contextlib.contextmanager
+def _resolving_lazy_flags() -> Iterator[None]:
+    """A mode turns off the keys that resolve a lazy conjugate or negation, so a kernel that makes one would lose it."""
+    guard = getattr(torch._C, "_SetExcludeDispatchKeyGuard", None)
+    if guard is None:
+        yield
+        return
+    with guard(torch.DispatchKey.Conjugate, False), guard(torch.DispatchKey.Negative, False):
+        yield
+
+
 class Journal(_Mode):  # type: ignore[misc,valid-type]
     supports_higher_order_operators = True
 
@@ -62,7 +73,8 @@ class Journal(_Mode):  # type: ignore[misc,valid-type]
                 self.note(x)
         if (generator := kwargs.get("generator")) is not None and generator not in self._generators:
             self._generators[generator] = generator.get_state()
-        result = operator(*args, **kwargs)
+        with _resolving_lazy_flags():
+            result = operator(*args, **kwargs)
         if is_new:
             given = {_address(x) for x in tensors_in(args)}  # a few views do not say that they are
             self._made.update({_address(y) for y in tensors_in(result)} - given)

@@ -15,12 +15,11 @@ from ...._core._errors import GradientError
 from ...._runtime._api import convert
 from ...._sources import is_array
 from ...trees._tree import FlatTree
-from .._call import Call
-from .._homes import Input
+from ._function import FlatFunction
+from ._record import Results
 from ._transforms import Callee, Vmap, dtype_of, is_inexact
 
-# The function's flat results, and a way to put other arrays in their places.
-Run = Callable[[Sequence[Any]], tuple[list[Any], Callable[[Sequence[Any]], Any]]]
+Run = Callable[[Sequence[Any]], Results]
 
 
 def only_first_derivatives(name: str) -> GradientError:
@@ -31,20 +30,18 @@ def only_first_derivatives(name: str) -> GradientError:
 
 
 class CustomVjp:
-    """A tape refers to it, so it must not refer to the crossing: that cycle would keep each transform's arrays."""
+    """Pullbacks by the author's rule. A tape refers to it, so it must not refer to the record, which has the tape."""
 
-    def __init__(
-        self, call: Call, callee: Callee, inputs: Sequence[Input], complete: Callable[[Any], list[Any]]
-    ) -> None:
-        """`complete` adds the arrays of the call that are not among the `inputs`."""
-        self._call, self._callee, self._inputs, self._complete = call, callee, inputs, complete
+    def __init__(self, function: FlatFunction, callee: Callee) -> None:
+        self._function, self._call, self._callee = function, function.call, callee
 
     def linearize(
         self, run: Run, batches: Sequence[Vmap], values: Sequence[Any], wrt: Mask
     ) -> tuple[list[Any], Pullback]:
         if not batches:
-            results, arrange = run(values)
-            return results, functools.partial(self._pull_back, values, wrt, results, arrange)
+            returned = run(values)
+            results = list(map(self._function.adopt, returned.arrays()))
+            return results, functools.partial(self._pull_back, values, wrt, results, returned.around)
         *inner, batch = batches
         callee = self._callee
         rows = callee.each_row(lambda row: self.linearize(run, inner, row, wrt), batch, values)
@@ -67,9 +64,9 @@ class CustomVjp:
             for g, y in zip(cotangents, results, strict=True)
         ]
         ask = functools.partial(self._ask, arrange(seeds), arrange(results))
-        gradients, leaves = self._call.invoke(self._complete(values), ask), {}
+        gradients, leaves = self._function.give_to(ask, values), {}
         found = []
-        for each, x in compress(zip(self._inputs, values, strict=True), wrt):
+        for each, x in compress(zip(self._function.inputs, values, strict=True), wrt):
             gradient = gradients.get(each.argument)
             if path := self._call.path(each):
                 if each.argument not in leaves:

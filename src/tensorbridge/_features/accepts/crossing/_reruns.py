@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,6 +20,38 @@ from ...._core._imports import load
 will_roll_back = contextvars.ContextVar("will_roll_back", default=False)
 
 
+class _NumPyState:
+    """Reads the state of NumPy's global generator.
+
+    `get_state` copies it a word at a time, which costs more than a small layer does. So the answer is kept for as long
+    as the generator's memory stays the same.
+    """
+
+    _BYTES = 4 * 625  # the Mersenne Twister's words, and its position among them
+
+    def __init__(self) -> None:
+        self._generator = getattr(np.random, "get_bit_generator", lambda: None)
+        self._last: tuple[bytes, Any] = b"", None
+
+    def read(self) -> Any:
+        generator = self._generator()
+        if type(generator) is not np.random.MT19937:
+            return _frozen(np.random.get_state(legacy=False))
+        memory, (known, state) = ctypes.string_at(generator.ctypes.state_address, self._BYTES), self._last
+        # A spare normal deviate is kept elsewhere, and is drawn without a change to the generator.
+        if memory != known or state["has_gauss"]:
+            state = _frozen(np.random.get_state(legacy=False))
+            self._last = memory, state
+        return state
+
+    def write(self, state: Any) -> None:
+        self._last = b"", None
+        np.random.set_state(_thawed(state))
+
+
+_NUMPY = _NumPyState()
+
+
 class RandomState(NamedTuple):
     """The global generators that a function may draw from. None leaves one alone."""
 
@@ -28,7 +61,7 @@ class RandomState(NamedTuple):
 
     @classmethod
     def now(cls, autodiff: Autodiff | None) -> RandomState:
-        return cls(random.getstate(), _frozen(np.random.get_state(legacy=False)), autodiff and autodiff.random_state())
+        return cls(random.getstate(), _NUMPY.read(), autodiff and autodiff.random_state())
 
     def used_since(self, autodiff: Autodiff | None) -> RandomState:
         """Only the generators that have moved on."""
@@ -39,7 +72,7 @@ class RandomState(NamedTuple):
         if python is not None:
             random.setstate(python)
         if numpy is not None:
-            np.random.set_state(_thawed(numpy))
+            _NUMPY.write(numpy)
         if framework is not None and autodiff is not None:
             autodiff.set_random_state(framework)
 

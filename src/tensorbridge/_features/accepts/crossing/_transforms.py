@@ -45,6 +45,13 @@ class Jvp:
 Transform = Vmap | Vjp | Jvp
 
 
+def spell(name: str, transforms: Sequence[Transform]) -> str:
+    """A function under transforms, as in ``vjp(vmap(name))``."""
+    for transform in transforms:
+        name = f"{type(transform).__name__.lower()}({name})"
+    return name
+
+
 @functools.lru_cache(maxsize=256)
 def _resolve(dtype: Any) -> DType:
     return _dtypes.resolve(dtype)
