@@ -73,7 +73,10 @@ def costs() -> None:
     rows = [
         ["JAX", *slowdown(jax_step(), bridge.watch, 600)],
         ["torch", *slowdown(torch_step(), bridge.watch, 600)],
-        ["torch, with the operator hooks that a device gets", *slowdown(torch_step(), as_on_a_device, 200)],
+        [
+            "torch, with the operator hooks that a device other than CUDA gets",
+            *slowdown(torch_step(), as_on_a_device, 200),
+        ],
         ["torch, `predict=True`", *slowdown(torch_step(), functools.partial(bridge.watch, predict=True), 30)],
     ]
     table(["Training on digits", "Step, ms", "Under `watch`"], rows)

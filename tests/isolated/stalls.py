@@ -1,4 +1,7 @@
-"""What watch sees on the toy device, and predicts on the CPU, against the waits that the device itself counts."""
+"""Whole programs, watched on the toy device and predicted on the CPU, against the waits that the device counts.
+
+It shows that tensors are followed through a program. The rules themselves are judged in tests/devices/test_waits.py.
+"""
 
 import collections
 import concurrent.futures

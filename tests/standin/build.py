@@ -10,6 +10,11 @@ SOURCES = Path(__file__).parent
 PACKAGES = Path(sysconfig.get_path("platlib"))
 TOOLKIT = PACKAGES / "nvidia/cu13"
 RUNTIME = "libcudart.so.13"
+DECLARATION = (
+    r"(?:Status_t|Result)\s+(?:[A-Z]+API\s+)?((?:cublas|cusolverDn|cusparse|cufft|nvrtc)\w+)\s*\(([^()]*)\)\s*;"
+)
+QUESTION = r"(int|size_t)\s*\*\s*([lL]work\w*|work\w*|p?[bB]ufferSize\w*|returnAlgoCount|\w+SizeRet|major|minor)"
+ANSWERS = {"major": 13, "minor": 0}
 
 
 def output(*command):
@@ -18,6 +23,28 @@ def output(*command):
 
 def functions_in(*arguments):
     return set(re.findall(r" T (\w+)", output("nm", "--defined-only", *arguments)))
+
+
+def idle_function(name, parameters):
+    """C for a function that succeeds, and does nothing but answer a question about a size or a count."""
+    parameters = parameters.split(",")
+    answers = [
+        f"*({found[1]} *)p{n} = {ANSWERS.get(found[2], 1)};"
+        for n, parameter in enumerate(parameters)
+        if (found := re.fullmatch(QUESTION, parameter.strip()))
+    ]
+    return f"int {name}({', '.join(f'void *p{n}' for n in range(len(parameters)))}) {{ {' '.join(answers)} return 0; }}"
+
+
+def build_idle_libraries(folder):
+    """cuBLAS, cuSOLVER, cuSPARSE, cuFFT and NVRTC do not start here. Loaded before torch, this takes their place."""
+    headers = ("cublas_api", "cublasLt", "cusolverDn", "cusparse", "cufft", "cufftXt", "nvrtc")
+    text = "".join((TOOLKIT / f"include/{name}.h").read_text(errors="ignore") for name in headers)
+    declared = dict(re.findall(DECLARATION, re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", text)))
+    functions = [idle_function(name, parameters) for name, parameters in declared.items()]
+    (folder / "idle.c").write_text("#include <stddef.h>\n" + "\n".join(functions))
+    # torch opens NVRTC by this name.
+    output("gcc", "-shared", "-fPIC", "-Wl,-soname,libnvrtc.so.13", folder / "idle.c", "-o", folder / "libidle.so")
 
 
 def build(folder):
@@ -40,6 +67,7 @@ def build(folder):
     output("g++", "-shared", "-pthread", linking, *objects, folder / "missing.o", "-o", folder / RUNTIME)
     output("ln", "-sf", RUNTIME, folder / "libcuda.so.1")
     output("gcc", "-shared", "-fPIC", SOURCES / "nvml.c", "-o", folder / "libnvidia-ml.so.1")
+    build_idle_libraries(folder)
 
 
 if __name__ == "__main__":

@@ -141,6 +141,14 @@ IN_CONTEXT(cuEventRecord, (CUevent event, CUstream stream), record((Event *)even
 ENTRY(cuEventQuery, (CUevent event), query((Event *)event))
 ENTRY(cuEventSynchronize, (CUevent event), synchronize(lock, (Event *)event))
 
+// Kernels that torch compiles as it runs.
+ENTRY(cuModuleLoadData, (CUmodule *, const void *), skips_kernels ? OK : NOT_SUPPORTED)
+ENTRY(cuModuleGetFunction, (CUfunction *out, CUmodule, const char *name),
+      skips_kernels ? give(out, name) : NOT_SUPPORTED)
+ENTRY(cuLaunchKernel,
+      (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void **, void **),
+      launch_kernel())
+
 // Graphs. One object is both the graph and its executable.
 IN_CONTEXT(cuStreamBeginCapture, (CUstream stream, CUstreamCaptureMode mode),
            begin_capture(stream_at(stream), (CaptureMode)mode))

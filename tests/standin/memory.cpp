@@ -51,7 +51,7 @@ Status allocate(void *out, size_t size, MemoryType type) {
     char *bytes = type == PINNED && refuses_to_pin ? nullptr : map(size, PROT_READ | PROT_WRITE);
     char *address = bytes && type == DEVICE ? map(size, PROT_NONE) : bytes;
     if (!address) return OUT_OF_MEMORY;
-    if (size <= LARGEST_POISONED) memset(bytes, POISON, size);
+    if (size <= LARGEST_POISONED && !skips_kernels) memset(bytes, POISON, size);
     if (type == PINNED) pinned_bytes += size;
     blocks[address] = {address, bytes, size, type, current_device()};
     return give((void **)out, address);

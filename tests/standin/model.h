@@ -3,6 +3,9 @@
 // Queued work runs as late as CUDA allows: when something that depends on it is waited for. New memory is poisoned,
 // and the host cannot read a device address. So a missing wait gives wrong data every time, and not now and then.
 // As in CUDA, a fault on the device fails every later call, and so does a fork once CUDA has started.
+//
+// A kernel launch is refused, until a test asks for launches that do nothing. torch's host code then runs to its end,
+// with zeros for results, and the calls in which it synchronises are counted.
 #pragma once
 
 #include <cstdint>
@@ -122,6 +125,11 @@ Status begin_capture(Stream *stream, CaptureMode mode);
 Status end_capture(Stream *stream, Graph **graph);
 Status ask_capture(Stream *stream, int *state);  // 0: none, 1: active, 2: invalidated
 Status check_unsafe_call();
+
+// kernels.cpp
+extern bool skips_kernels;
+Status launch_kernel();
+Status count_synchronization();
 
 // memory.cpp
 Block *block_at(const void *address);

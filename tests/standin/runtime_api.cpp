@@ -1,7 +1,6 @@
 // libcudart, as far as torch and CuPy use it.
 #include <cuda_runtime_api.h>
 
-#include <cstdio>
 #include <cstring>
 #include <utility>
 
@@ -35,6 +34,10 @@ Status describe_device(cudaDeviceProp *card) {
     card->warpSize = 32;
     card->maxThreadsPerBlock = 1024;
     card->maxThreadsPerMultiProcessor = 2048;
+    card->maxBlocksPerMultiProcessor = 32;
+    card->regsPerBlock = card->regsPerMultiprocessor = 64 << 10;
+    card->sharedMemPerBlock = card->sharedMemPerBlockOptin = 48 << 10;
+    card->sharedMemPerMultiprocessor = 96 << 10;
     for (int axis = 0; axis < 3; axis++) card->maxGridSize[axis] = card->maxThreadsDim[axis] = 65535;
     return OK;
 }
@@ -49,9 +52,12 @@ Status describe_pointer(cudaPointerAttributes *out, const void *address) {
     return OK;
 }
 
-int refuse_kernel() {
-    fputs("the stand-in runs no kernels\n", stderr);
-    return last_error = NOT_SUPPORTED;
+Status describe_kernel(cudaFuncAttributes *out) {
+    *out = {};
+    out->maxThreadsPerBlock = 1024;
+    out->numRegs = 32;
+    out->ptxVersion = out->binaryVersion = 80;
+    return OK;
 }
 
 }  // namespace
@@ -70,8 +76,14 @@ void **__cudaRegisterFatBinary(void *) {
 int __cudaPushCallConfiguration() { return OK; }
 int __cudaPopCallConfiguration() { return OK; }
 int __cudaGetKernel(const void **kernel, const void *function) { return give(kernel, function); }
-int __cudaLaunchKernel() { return refuse_kernel(); }
-ENTRY(cudaLaunchKernel, (const void *, dim3, dim3, void **, size_t, cudaStream_t), refuse_kernel())
+ENTRY(__cudaLaunchKernel, (), launch_kernel())
+ENTRY(cudaLaunchKernel, (const void *, dim3, dim3, void **, size_t, cudaStream_t), launch_kernel())
+ENTRY(cudaLaunchKernelExC, (const cudaLaunchConfig_t *, const void *, void **), launch_kernel())
+ENTRY(cudaFuncSetAttribute, (const void *, cudaFuncAttribute, int), OK)
+ENTRY(cudaFuncGetAttributes, (cudaFuncAttributes *out, const void *), describe_kernel(out))
+ENTRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor, (int *blocks, const void *, int, size_t), give(blocks, 2))
+ENTRY(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, (int *blocks, const void *, int, size_t, unsigned),
+      give(blocks, 2))
 
 const char *cudaGetErrorString(cudaError_t status) { return status_text(status); }
 const char *cudaGetErrorName(cudaError_t) { return "cudaErrorStandIn"; }
@@ -91,7 +103,7 @@ ENTRY(cudaGetDeviceProperties, (cudaDeviceProp *card, int), describe_device(card
 ENTRY(cudaDeviceGetAttribute, (int *value, cudaDeviceAttr which, int), give(value, device_attribute(which)))
 ENTRY(cudaDeviceGetStreamPriorityRange, (int *least, int *most), give(least, 0), give(most, -1))
 ENTRY(cudaDeviceCanAccessPeer, (int *can, int, int), give(can, false))
-ENTRY(cudaDeviceSynchronize, (), synchronize_device(lock))
+ENTRY(cudaDeviceSynchronize, (), count_synchronization(), synchronize_device(lock))
 
 // Memory.
 ENTRY(cudaMemGetInfo, (size_t *free, size_t *total), give(free, DEVICE_BYTES), give(total, DEVICE_BYTES))

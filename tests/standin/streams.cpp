@@ -192,11 +192,13 @@ Status query(Event *event) {
 }
 
 Status synchronize(Lock &lock, Stream *stream) {
+    count_synchronization();
     Status status = check_inspection(stream);
     return status ? status : block_until(lock, end_of(stream));
 }
 
 Status synchronize(Lock &lock, Event *event) {
+    count_synchronization();
     Status status = check_inspection(event);
     return status ? status : block_until(lock, event->point);
 }

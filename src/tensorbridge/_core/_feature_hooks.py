@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._protocol import ArrayInfo, Backend
 
 Arrivals = Callable[[], list[NDArray]]  # waits for arrays on their way to the host, and gives memory of their own
+Placer = Callable[[Sequence[Any], list[Any]], list[Any]]
 
 
 class _Hooks:
@@ -159,6 +160,10 @@ class Watching(_Hooks):
     def predict(self, observe: Observe) -> contextlib.AbstractContextManager[None] | None:
         """Report the calls in this thread that would wait on a GPU."""
         return None
+
+    def placer(self, op: str, to: Any, given: Mapping[str, Any]) -> Placer:
+        """For the running call of ours: a function of its sources and results, which places these under prediction."""
+        return lambda sources, results: results
 
     def is_predicted_on_device(self, x: Any) -> bool:
         return False

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core._errors import InvalidArgumentError
+from .._core._feature_hooks import Placer
+from .._runtime import _events
 from .._runtime._cache import Request
 from . import _loaders
 from ._batches import BatchConverter
@@ -23,6 +25,7 @@ class Feed:
         self.source, self.request, self.given, self.depth = source, request, given, depth
         self.is_iterator = _loaders.is_plain_iterator(source)
         self._first_modes = current_modes()  # for an iterator, whose loop begins with its first `next`
+        self.place: Placer | None = None  # tells a prediction where the batches would be on a GPU
         self._loops: tuple[weakref.ref[Loop], ...] = ()  # the newest is last
         # The state after the last batch that was taken, or why that is unknown. None while the source's own is right.
         self._position: _loaders.State | str | None = None
@@ -167,6 +170,8 @@ class Loop:
                 self.has_ended = True
                 self.close()
                 raise StopIteration
+            if _events.observers and self._feed.place is not None:
+                batch.flat.leaves[:] = self._feed.place(batch.flat.leaves, batch.flat.leaves)
             return batch.claim()
         finally:
             # A traceback holds this frame, and must not keep the thread and the loader's workers alive.

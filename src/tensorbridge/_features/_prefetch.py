@@ -60,6 +60,7 @@ def prefetch(batches: Iterable[Any], to: Any, /, *, depth: int = 2, **options: U
         )
     given = {name: value for name, value in options.items() if name != "device"}
     feed = Feed(batches, request, {**given, "sync": options.get("sync") or "allow"}, slots)
+    feed.place = request.backend._watch_hooks().placer("prefetch", to, {**options, "sync": "allow"})
     return _stand_in(feed, to.__name__ if isinstance(to, ModuleType) else request.backend.name)
 
 

@@ -38,7 +38,7 @@ bool frames_are_watched(void) {
 static PyObject *call_converter(PyObject *object, PyObject *const *args, size_t flags, PyObject *names) {
     converter *self = (converter *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flags);
-    if (count != 1 + (self->target == Py_None) || frames_are_watched())
+    if (count != 1 + (self->target == Py_None) || frames_are_watched() || PyList_GET_SIZE(python.observers))
         return PyObject_Vectorcall(self->function, args, flags, names);
     PyObject *to = count == 2 ? args[1] : self->target;
     bool named = PyUnicode_CheckExact(to) || PyModule_CheckExact(to);

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 from .._core._options import Literals, Mode, OptionArguments, Order, Unsupported
 from .._native import accelerator
 from .._plan._explanation import Plan
-from . import _compilers, _executor
+from . import _compilers, _events, _executor
 from ._cache import request_for
 
 if TYPE_CHECKING:
@@ -51,7 +51,11 @@ Args:
 
 
 def _convert(x: Any, to: Any, given: dict[str, Any]) -> Any:
-    return _executor.convert(x, request_for(to, given))
+    request = request_for(to, given)
+    result = _executor.convert(x, request)
+    if not _events.observers:
+        return result
+    return request.backend._watch_hooks().placer(f"to_{request.backend.name}", to, given)([x], [result])[0]
 
 
 def _dispatch(x: Any, to: Any, given: dict[str, Any]) -> Any:
@@ -60,7 +64,7 @@ def _dispatch(x: Any, to: Any, given: dict[str, Any]) -> Any:
 
 
 def _accelerated(function: Callable[..., Any], target: str | None) -> Any:
-    """The accelerator's stand-in for `function`, which it still calls for a compiler and for wrong arguments."""
+    """The accelerator's stand-in for `function`, which it calls for a compiler, a watch or wrong arguments."""
     _compilers.opaque(function)
     if accelerator is None:
         return function

@@ -1,4 +1,4 @@
-"""watch(predict=True) on the CPU. tests/isolated/stalls.py compares it with a device."""
+"""watch(predict=True) on the CPU. tests/devices/test_waits.py compares it with torch's CUDA code."""
 
 import copy
 import io
@@ -38,6 +38,27 @@ WAITS = {
     "model.cpu()[0].weight.sum().item()": "cpu",
     "model.to('cpu')(host).tolist()": "to",
     "bridge.convert_tree([y.detach(), host], 'numpy')": "convert_tree",
+    "y.detach().__setitem__(y.argmax(0), 1.0)": "indexing",
+    "host.type_as(y)": "type_as",
+    "y.type_as(host).tolist()": "type_as",
+    "torch.as_tensor(host, device=device)": "upload",
+    "torch.tensor([1.0], device=device)": "upload",
+    "y[[0, 1]].sum().backward()": "indexing",
+    "y.prod().backward()": "prod",
+    "y.masked_fill(y > 0, y.max().detach())": "masked_fill",
+    "torch.distributions.Normal(y, 1.0, validate_args=False)": "upload",
+    "host.pin_memory().cuda(non_blocking=True).sum().item()": "item",
+    "(y.as_subclass(type('Kind', (torch.Tensor,), {})) + 1).tolist()": "tolist",
+    # Our own calls place tensors as torch's do.
+    "bridge.to_torch(numbers, device=device).max().item()": "item",
+    "bridge.to_torch(host, device=device).max().item(), host.max().item()": "item",
+    "bridge.to_torch(y.detach(), copy=True).max().item()": "item",
+    "bridge.to_torch(y, device='cpu').max().item()": "to_torch",
+    "bridge.convert(numbers, y).max().item()": "item",
+    "bridge.convert_tree({'a': numbers}, 'torch', device=device)['a'].max().item()": "item",
+    "[x.max().item() for x in bridge.convert_tree([np.ones((4, 2)), np.ones((4, 2))], [y, host])]": "item",
+    "[x.max().item() for x, in bridge.prefetch([(numbers,)], 'torch', device=device)]": "item",
+    "[x.max().item() for x in bridge.prefetch([host], 'torch', device=device, donate=True)], host.max().item()": "item",
 }
 HARMLESS = [
     "host.sum().item()",
@@ -51,6 +72,13 @@ HARMLESS = [
     "len(y), y.shape, model.to(device)",
     "(torch.ones(2, requires_grad=True) * 2).sum().item()",
     "bridge.fetch(y), bridge.to_torch(y)",
+    "y[host > 0.5], y[True], torch.where(y > 0, y, 0.0), y.quantile(0.5), torch.equal(y, y[0])",
+    "host.new_tensor([1.0]).item(), torch.distributions.Normal(host, 1.0).sample()",
+    "y[bridge.to_torch(numbers, device=device)], y[next(iter(bridge.prefetch([numbers], 'torch', device=device)))]",
+    "bridge.to_torch(numbers).max().item(), bridge.to_torch(numbers, device='cpu').max().item()",
+    "next(iter(bridge.prefetch([host], 'torch'))).max().item()",
+    "with bridge.expect_sync(): fetched = bridge.fetch(y.to(device), to='torch').result()\nfetched.max().item()",
+    "bridge.to_torch(y, device='cpu', sync='allow').max().item()",
 ]
 
 
@@ -59,7 +87,7 @@ def predicted(code):
     model, host = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)), torch.rand(4, 2)
     names = {"torch": torch, "np": np, "copy": copy, "io": io, "bridge": bridge, "model": model, "host": host}
     with bridge.watch(predict=True) as watching:
-        eval(code, names | {"y": model(host), "device": "cpu"})
+        eval(code, names | {"y": model(host), "device": "cpu", "numbers": np.arange(2)})
     return [event for event in watching.events if event.kind == "predicted"]
 
 
@@ -71,6 +99,28 @@ def test_one_event_with_no_time(code):
 @pytest.mark.parametrize("code", HARMLESS)
 def test_no_event(code):
     assert predicted(code) == []
+
+
+def test_a_loader_that_was_made_and_started_before_the_watch():
+    device = "cpu"
+    batches = iter(bridge.prefetch([np.arange(2)] * 3, "torch", device=device))
+    next(batches)
+    with bridge.watch(predict=True) as watching:
+        next(batches).max().item()
+    assert [event.op for event in watching.events if event.kind == "predicted"] == ["item"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("enabled", "fused", "waits"), [(True, False, 1), (False, False, 0), (True, True, 0)])
+def test_a_scaler_that_only_a_gpu_would_turn_on(enabled, fused, waits):
+    layer = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(layer.parameters(), fused=fused)
+    with bridge.watch(predict=True) as watching:
+        scaler = torch.amp.GradScaler("cuda", enabled=enabled)
+        scaler.scale(layer(torch.ones(2)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert len(watching.events) == waits
 
 
 def train():

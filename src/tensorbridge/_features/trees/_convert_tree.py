@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from ..._core._options import OptionArguments
-from ..._runtime import _compilers, _executor
+from ..._runtime import _compilers, _events, _executor
 from ..._runtime._cache import request_for
 from ._examples import convert_like, is_tree_of_examples
 from ._tree import FlatTree
@@ -98,4 +98,7 @@ def _convert_tree(tree: Any, to: Any, given: dict[str, Any]) -> Any:
     request = request_for(to, given).variant(in_tree=True)
     flat = FlatTree(tree, request.backend.name)
     warn_of_unopened(flat, request, "convert_tree")
-    return flat.rebuild(_executor.start(flat.leaves, request, flat.locate, "convert_tree").finish())
+    results = _executor.start(flat.leaves, request, flat.locate, "convert_tree").finish()
+    if _events.observers:
+        results = request.backend._watch_hooks().placer("convert_tree", to, given)(flat.leaves, results)
+    return flat.rebuild(results)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core._errors import BridgeError, InvalidArgumentError
 from ..._core._text import type_name
-from ..._runtime import _executor, _targets
+from ..._runtime import _events, _executor, _targets
 from ..._runtime._cache import Request, request_at
 from ..._sources import is_array
 from ..._sources._sparse import adapter_of, matrix_backend
@@ -60,7 +60,8 @@ def convert_like(tree: Any, examples: Any, given: dict[str, Any]) -> Any:
     warn_of_unopened(flat, any_request, "convert_tree")
     positions = [n for n, leaf in enumerate(flat.leaves) if any_request.converts(leaf)]
     groups: dict[Request, list[int]] = {}
-    for n, example in matching.counterparts(tree, flat, positions, examples).items():
+    matched = matching.counterparts(tree, flat, positions, examples)
+    for n, example in matched.items():
         try:
             groups.setdefault(_request_for(flat.leaves[n], example, given), []).append(n)
         except BridgeError as error:
@@ -73,4 +74,11 @@ def convert_like(tree: Any, examples: Any, given: dict[str, Any]) -> Any:
         _executor.start([flat.leaves[n] for n in group], request, functools.partial(locate, group), "convert_tree")
         for request, group in groups.items()
     ]
-    return flat.replace([n for group in groups.values() for n in group], [x for each in started for x in each.finish()])
+    order = [(n, request) for request, group in groups.items() for n in group]
+    results = [x for each in started for x in each.finish()]
+    if _events.observers:
+        results = [
+            request.backend._watch_hooks().placer("convert_tree", matched[n], given)([flat.leaves[n]], [result])[0]
+            for (n, request), result in zip(order, results, strict=True)
+        ]
+    return flat.replace([n for n, _ in order], results)

@@ -23,7 +23,8 @@ _SPELLINGS = {"__array__": "np.asarray", "__repr__": "print", "__str__": "print"
 
 def nbytes_of(x: Any) -> int:
     dtype = _dtypes.from_framework(x.dtype) if not isinstance(x.dtype, type) else np.dtype(x.dtype)
-    return math.prod(x.shape) * (0 if dtype is None else dtype.itemsize)
+    size = x.numel() if getattr(x, "is_nested", False) else math.prod(x.shape)  # a ragged tensor has no shape
+    return size * (0 if dtype is None else dtype.itemsize)
 
 
 def at_users_line() -> contextlib.AbstractContextManager[None]:

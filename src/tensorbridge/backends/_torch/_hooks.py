@@ -16,7 +16,7 @@ from ..._core._dtypes import DType
 from ..._core._feature_hooks import Arrivals
 from ..._core._hooks import Observe
 from ..._core._imports import load
-from . import _devices, _function, _tensors
+from . import _devices, _function, _spelling, _tensors
 
 _LITERALS: dict[Any, Mapping[str, str]] = {
     torch.float32: _tensors.NARROWING,
@@ -131,6 +131,21 @@ class Watching(_feature_hooks.Watching):
 
     def predict(self, observe: Observe) -> contextlib.AbstractContextManager[None]:
         return load("._prediction", __package__).predicting(observe)
+
+    def placer(self, op: str, to: Any, given: Mapping[str, Any]) -> _feature_hooks.Placer:
+        to_device = None
+        if given.get("device") is not None:  # only now can the call's spelling be read
+            to_device = not _spelling.names_host(_spelling.words_of_call(*_spelling.OWN_CALLS))
+        elif isinstance(to, torch.Tensor):
+            to_device = load("._residence", __package__).on_device(to)
+
+        def place(sources: Sequence[Any], results: list[Any]) -> list[Any]:
+            if not is_predicting():
+                return results
+            observe, is_meant = load("._prediction", __package__).observe, given.get("sync") == "allow"
+            return load("._own_calls", __package__).place(observe, op, to_device, is_meant, sources, results)
+
+        return place
 
     def is_predicted_on_device(self, x: Any) -> bool:
         return is_predicting() and load("._residence", __package__).on_device(x) and x.is_cpu

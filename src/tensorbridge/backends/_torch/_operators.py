@@ -3,6 +3,9 @@
 A dispatch mode would put Python in front of every operator. Instead, only those that can wait get a kernel, under
 a dispatch key that all calls pass and that these operators leave empty. That is done once a device is in use, so
 a program on the CPU pays nothing.
+
+A few of them are also called all the time on the host, as when an optimizer reads its step counters. Where CUDA is the
+only device, their kernel goes in front of CUDA's own instead, so that those calls never reach Python.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,10 +26,12 @@ from ..._core._patching import replaced
 from . import _devices, _waits
 
 _KEY = "BackendSelect"
+_FREQUENT = ("copy_", "_local_scalar_dense", "index", "index_put_", "_index_put_impl_")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _lock = threading.RLock()
 _library: Any = None
+_hooked: set[tuple[Any, str]] = set()  # each operator that has our kernel, with the key
 _listeners: tuple[Observe, Callable[[], None]] | None = None
 
 
@@ -46,8 +52,7 @@ def _as_tensor(number: Any) -> Any:
     return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
-def _kernel(operator: Any, rule: _waits.WaitRule) -> Callable[..., Any]:
-    key = getattr(torch.DispatchKey, _KEY)
+def _kernel(operator: Any, rule: _waits.WaitRule, pass_on: Callable[..., Any]) -> Callable[..., Any]:
     tensors = [
         n for n, each in enumerate(operator._schema.arguments) if str(each.type) == "Tensor" and not each.kwarg_only
     ]
@@ -56,58 +61,71 @@ def _kernel(operator: Any, rule: _waits.WaitRule) -> Callable[..., Any]:
         for n in tensors:
             if type(args[n]) in _NUMBERS:
                 args = (*args[:n], _as_tensor(args[n]), *args[n + 1 :])
-        listeners, keys = _listeners, keys.remove(key)
+        listeners = _listeners
         if listeners is None or (wait := rule(args, kwargs, _on_device)) is None:
-            return operator.redispatch(keys, *args, **kwargs)
+            return pass_on(keys, *args, **kwargs)
         if wait.cause == "upload" and _devices.is_idle(Device(args[0].device.type, args[0].device.index)):
             wait = wait._replace(blocks=False)
-        return listeners[0](wait, lambda: operator.redispatch(keys, *args, **kwargs))
+        return listeners[0](wait, lambda: pass_on(keys, *args, **kwargs))
 
     return torch.compiler.disable(kernel)
 
 
 @functools.cache
-def _kernels() -> list[tuple[Any, Callable[..., Any]]]:
-    found = _waits.operators_with_rules()
+def _operators() -> list[tuple[Any, _waits.WaitRule]]:
     key = getattr(torch.DispatchKey, _KEY)
-    return [
-        (operator, _kernel(operator, rule)) for operator, rule in found if not operator.has_kernel_for_dispatch_key(key)
-    ]
+    return [each for each in _waits.operators_with_rules() if not each[0].has_kernel_for_dispatch_key(key)]
+
+
+def _passing_on(operator: Any, key: str) -> Callable[..., Any]:
+    """What a call under `key` would run without our kernel."""
+    if key != _KEY:
+        return torch.library.get_kernel(operator, key).call_boxed
+    ours = getattr(torch.DispatchKey, _KEY)
+    return lambda keys, /, *args, **kwargs: operator.redispatch(keys.remove(ours), *args, **kwargs)
 
 
 def _register() -> None:
     global _library
-    kernels = _kernels()
-    with _lock:
+    operators = _operators()
+    is_cuda_alone = torch.cuda.is_initialized() and not _has_other_device() and hasattr(torch.library, "get_kernel")
+    with _lock, warnings.catch_warnings():
         if _listeners is None:
             return
         _listeners[1]()
-        if _library is None:
-            _library = torch.library.Library("aten", "IMPL")
-            for operator, kernel in kernels:
-                _library.impl(operator, kernel, _KEY, with_keyset=True)
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _library = _library or torch.library.Library("aten", "IMPL")
+        for operator, rule in operators:
+            key = "CUDA" if is_cuda_alone and operator.overloadpacket.__name__ in _FREQUENT else _KEY
+            if _hooked.isdisjoint([(operator, key), (operator, _KEY)]):
+                _library.impl(operator, _kernel(operator, rule, _passing_on(operator, key)), key, with_keyset=True)
+                _hooked.add((operator, key))
 
 
 def _registering_after(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that starts a device. torch calls some of these again and again."""
+    is_first = True
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
         result = original(*args, **kwargs)
-        if _library is None:
+        if is_first and _has_device():
+            is_first = False
             _register()
         return result
 
     return wrapper
 
 
+def _has_other_device() -> bool:
+    custom = torch._C._get_privateuse1_backend_name()
+    return torch.xpu.is_initialized() or torch.backends.mps.is_available() or hasattr(torch, custom)
+
+
 def _has_device() -> bool:
     """Without asking CUDA, which would then refuse to work in a forked child."""
-    custom = torch._C._get_privateuse1_backend_name()
-    return (
-        torch.cuda.is_initialized()
-        or torch.xpu.is_initialized()
-        or torch.backends.mps.is_available()
-        or hasattr(torch, custom)
-    )
+    return torch.cuda.is_initialized() or _has_other_device()
 
 
 @contextlib.contextmanager
@@ -122,8 +140,8 @@ def watching(observe: Observe, note_device: Callable[[], None]) -> Iterator[None
         try:
             if _has_device() or not all(hasattr(*start) for start in starts):
                 _register()
-            else:
-                for owner, name in starts:
+            for owner, name in starts:
+                if hasattr(owner, name):
                     patches.enter_context(replaced(owner, name, _registering_after(getattr(owner, name))))
             yield
         finally:
@@ -133,3 +151,4 @@ def watching(observe: Observe, note_device: Callable[[], None]) -> Iterator[None
                 if _library is not None and threading.active_count() == 1:
                     _library._destroy()
                     _library = None
+                    _hooked.clear()

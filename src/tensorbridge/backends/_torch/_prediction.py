@@ -1,23 +1,25 @@
 """Finding, on the CPU, the calls that would make the host wait on a GPU.
 
-A dispatch mode follows what is computed from a module's tensors, and applies the rules for operators. Moves and
-reads that call no operator on the CPU are caught by wrapping their methods.
+A dispatch mode, in _follower.py, sees the operators. Moves and reads call none on the CPU, so they are wrapped here.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._core._hooks import Observe, Wait
 from ..._core._patching import Impersonator, replaced
-from . import _devices, _residence, _spelling, _waits
+from . import _devices, _residence, _spelling
+from ._follower import Follower
 from ._residence import on_device
 from ._tensors import tensors_in
 
@@ -25,126 +27,155 @@ _READS = {
     **{name: name.strip("_") for name in "item tolist numpy __float__ __int__ __bool__ __index__ __complex__".split()},
     **{"__array__": "np.asarray", "__repr__": "print", "__format__": "format", "__reduce_ex__": "pickle"},
 }
-_LITERAL = torch.ops.aten.lift_fresh.default  # all that a mode sees of torch.tensor and torch.as_tensor
-_NAMES_DEVICE = frozenset({"device", "new_tensor"})
+_Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _lock = threading.RLock()
 _patches = contextlib.ExitStack()
 _modes: dict[int, int] = {}  # how many watches predict in each thread
-_is_composite = functools.cache(_waits.is_composite)
+_wanted_scalers: weakref.WeakSet[Any] = weakref.WeakSet()  # GradScalers that are off only because there is no GPU
+observe: Observe  # set while there is a prediction
 
 
 def is_active() -> bool:
     return bool(_modes)
 
 
+@functools.cache
+def _has_cuda() -> bool:
+    """By a count, which does not start CUDA."""
+    return torch.cuda.device_count() > 0
+
+
 def _would_wait(x: Any) -> bool:
     return bool(_modes) and on_device(x) and not torch.nn.parameter.is_lazy(x) and x.is_cpu
 
 
-def _is_made_on_device(name: str) -> bool:
-    words = _spelling.words_of_call(name)
-    return bool(words & _NAMES_DEVICE) and not _spelling.names_host(words)
-
-
-class _Follower(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, observe: Observe) -> None:
-        super().__init__()
-        self._observe = observe
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(operator, torch._ops.OpOverload):  # cond, flex_attention and the like
-            return self._follow(operator(*args, **kwargs), [*args, *kwargs.values()])
-        if torch.is_inference_mode_enabled() and operator.namespace == "aten" and _is_composite(operator):
-            with self:  # autograd, which usually takes these apart, is skipped
-                return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if operator is _LITERAL:
-            return self._literal(args[0])
-        rule = _waits.rule_for(operator)
-        wait = rule and rule(args, kwargs, on_device)
-        if wait and wait.array.is_cpu:
-            result = self._observe(wait, lambda: operator(*args, **kwargs))
-        else:
-            result = operator(*args, **kwargs)
-        if operator is torch.ops.aten.copy_.default:
-            return result
-        if "device" in kwargs and self._is_placed(operator, result):
-            return result
-        return self._follow(result, [*args, *kwargs.values()])
-
-    def _literal(self, x: Any) -> Any:
-        if x.is_cpu and _is_made_on_device("tensor"):
-            if x.numel():
-                self._observe(Wait("upload", x, "upload"), lambda: None)
-            _residence.mark(x, True)
-        return x
-
-    @staticmethod
-    def _is_placed(operator: Any, result: Any) -> bool:
-        """Whether it is a new tensor for which the call names a device."""
-        if not isinstance(result, torch.Tensor) or operator is torch.ops.aten._to_copy.default:
-            return False
-        words = _spelling.words_of_call(operator.overloadpacket.__name__)
-        if "device" in words:
-            _residence.mark(result, not _spelling.names_host(words))
-        return "device" in words
-
-    @staticmethod
-    def _follow(result: Any, arguments: list[Any]) -> Any:
-        inputs = tensors_in(arguments)
-        is_on_device = any(map(on_device, inputs))
-        if is_on_device or any(x.requires_grad for x in inputs):
-            for x in tensors_in(result):
-                if not isinstance(x, torch.nn.Parameter):
-                    _residence.mark(x, is_on_device)
-        return result
-
-
-def _reader(observe: Observe, op: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _reader(op: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def read(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _would_wait(x):
+        if not _would_wait(x) or not x.numel():
             return original(x, *args, **kwargs)
         return observe(Wait(op, x), lambda: original(x, *args, **kwargs))
 
     return read
 
 
+def _names_cuda(where: Any) -> bool:
+    return isinstance(where, str | torch.device) and str(where).startswith("cuda")
+
+
+def _without_cuda(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`Tensor.to` or `Module.to`, which takes CUDA to mean the CPU."""
+
+    def to(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _modes and args and _names_cuda(args[0]):
+            args = ("cpu", *args[1:])
+        if _modes and _names_cuda(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        return original(x, *args, **kwargs)
+
+    return to
+
+
+def _cuda_on_cpu(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cuda(
+        x: Any, /, device: Any = None, non_blocking: bool = False, memory_format: Any = torch.preserve_format
+    ) -> Any:
+        if _modes and x.is_cpu:
+            return torch._C.TensorBase.to(x, memory_format=memory_format)
+        return original(x, device, non_blocking, memory_format=memory_format)
+
+    return cuda
+
+
+def _pin_on_cpu(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, /, *args, **kwargs: x.clone() if _modes else original(x, *args, **kwargs)
+
+
 def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
-    """Whether a call of `cpu` or `to` goes to the device. None if it names no place, or a real device."""
-    if method == "cpu":
-        return False
+    """Whether a move goes to the device. None if it names no place, or a real device."""
+    if method in ("cpu", "cuda"):
+        return False if method == "cpu" else None if _has_cuda() else True
     where, _ = _devices.read_move(args, kwargs)
     if isinstance(where, torch.Tensor):
         return on_device(where) if where.is_cpu else None
+    if _names_cuda(where):
+        return None if _has_cuda() else True
     if not _devices.is_cpu(where):
         return None
     return not _spelling.names_host(_spelling.words_of_call(method))
 
 
-def _tensor_mover(observe: Observe, method: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _move(op: str, x: Any, uploads: bool | None, blocks: bool, call: Callable[[], Any]) -> Any:
+    """Run a call that gives the values of the tensor `x` on the device, on the host, or for None where they are."""
+    if uploads is None or uploads == on_device(x):
+        return call()
+    result = observe(Wait(op, x, "upload" if uploads else "values"), call) if blocks and x.numel() else call()
+    if result is x:
+        return _residence.moved(x, uploads)
+    _residence.mark(result, uploads)
+    return result
+
+
+def _is_followed(x: Any) -> bool:
+    return bool(_modes) and isinstance(x, torch.Tensor) and not torch.nn.parameter.is_lazy(x) and x.is_cpu
+
+
+def _tensor_mover(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def move(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        uploads = (
-            _destination(method, args, kwargs) if _modes and not torch.nn.parameter.is_lazy(x) and x.is_cpu else None
-        )
-        if uploads is None or uploads == on_device(x):
+        if not _is_followed(x):
             return original(x, *args, **kwargs)
         _, blocks = _devices.read_move(args, kwargs)
-        if blocks and x.numel():
-            result = observe(Wait(method, x, "upload" if uploads else "values"), lambda: original(x, *args, **kwargs))
-        else:
-            result = original(x, *args, **kwargs)
-        if result is x:
-            return _residence.moved(x, uploads)
-        _residence.mark(result, uploads)
-        return result
+        return _move(method, x, _destination(method, args, kwargs), blocks, lambda: original(x, *args, **kwargs))
 
     return move
 
 
-def _module_mover(observe: Observe, method: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _converter(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """`as_tensor` or `asarray`, which on the CPU hand a tensor back without calling an operator."""
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if not (args and _is_followed(args[0]) and _devices.is_cpu(kwargs.get("device"))):
+            return original(*args, **kwargs)
+        uploads = not _spelling.names_host(_spelling.words_of_call(name))
+        return _move("upload" if uploads else "download", args[0], uploads, True, lambda: original(*args, **kwargs))
+
+    return convert
+
+
+def _maker(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`new_tensor` or `new`, which put their data where the tensor is that they are called on."""
+
+    def make(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(x, *args, **kwargs)
+        if not _is_followed(x) or not result.is_cpu or kwargs.get("device") is not None:
+            return result
+        data = args[0] if args else kwargs.get("data")
+        is_size = original.__name__ == "new" and isinstance(data, int | torch.Size)
+        if result.numel() and not is_size and on_device(x) != on_device(data):
+            observe(Wait("upload", result, "upload") if on_device(x) else Wait("download", result), lambda: None)
+        _residence.mark(result, on_device(x))
+        return result
+
+    return make
+
+
+def _as_subclass(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Each result of a subclass's operators is made by this call, which hides from modes."""
+
+    def as_subclass(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(x, *args, **kwargs)
+        if _modes:
+            _residence.mark(result, on_device(x))
+        return result
+
+    return as_subclass
+
+
+def _detach_in_place(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: x if _residence.detach_view(x) else original(x)
+
+
+def _module_mover(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def move(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         uploads = _destination(method, args, kwargs) if _modes else None
         if uploads is None:
@@ -153,7 +184,7 @@ def _module_mover(observe: Observe, method: str, original: Callable[..., Any]) -
         if leaving is not None:
             observe(Wait(method, leaving), lambda: None)
         # With the marks already where they will be, moving each tensor is no event.
-        _residence.mark_modules(module.modules(), uploads or method == "to")
+        _residence.mark_modules(module.modules(), uploads or method != "cpu")
         result = original(module, *args, **kwargs)
         _residence.mark_modules(module.modules(), uploads)
         return result
@@ -161,19 +192,41 @@ def _module_mover(observe: Observe, method: str, original: Callable[..., Any]) -
     return move
 
 
-def _one_hot(observe: Observe, original: Callable[..., Any]) -> Callable[..., Any]:
+def _one_hot(original: Callable[..., Any]) -> Callable[..., Any]:
     """Only on the CPU does it read the classes to check them."""
 
-    def one_hot(tensor: Any, num_classes: int = -1) -> Any:
-        if not _would_wait(tensor):
-            return original(tensor, num_classes)
+    def one_hot(input: Any, num_classes: int = -1) -> Any:
+        if not _would_wait(input):
+            return original(input, num_classes)
         if num_classes == -1:
-            return observe(Wait("one_hot", tensor, "shape"), lambda: original(tensor, num_classes))
-        result = original(_residence.moved(tensor, False), num_classes)
+            return observe(Wait("one_hot", input, "shape"), lambda: original(input, num_classes))
+        with _disable_current_modes():
+            result = original(input, num_classes)
         _residence.mark(result, True)
         return result
 
     return one_hot
+
+
+def _scaler_maker(original: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        is_wanted = inspect.signature(original).bind(scaler, *args, **kwargs).arguments.get("enabled", True)
+        if is_wanted and not scaler.is_enabled():
+            _wanted_scalers.add(scaler)
+
+    return __init__
+
+
+def _scaler_step(original: Callable[..., Any]) -> Callable[..., Any]:
+    """With a GPU, it reads whether a gradient overflowed, unless the optimizer is fused and can skip its own step."""
+
+    def step(scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if _modes and scaler in _wanted_scalers and not getattr(optimizer, "_step_supports_amp_scaling", False):
+            observe(Wait("item", torch.zeros(())), lambda: None)
+        return original(scaler, optimizer, *args, **kwargs)
+
+    return step
 
 
 def _unfollowed(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -184,41 +237,87 @@ def _unfollowed(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _cond(original: Callable[..., Any]) -> Callable[..., Any]:
+    """It relies on the compiler, which a mode turns off, to trace its branches. It reads its predicate."""
+
+    def cond(pred: Any, *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            with _disable_current_modes(), _stance("default"):
+                return original(pred, *args, **kwargs)
+
+        if not _modes or torch.compiler.is_compiling():
+            return original(pred, *args, **kwargs)
+        is_on_device = any(map(on_device, tensors_in([pred, *args, *kwargs.values()])))
+        result = observe(Wait("cond", pred, "check"), call) if _would_wait(pred) else call()
+        for x in tensors_in(result):
+            _residence.mark(x, is_on_device)
+        return result
+
+    return cond
+
+
+def _stance(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.compiler.set_stance(name) if hasattr(torch.compiler, "set_stance") else contextlib.nullcontext()
+
+
 def _mark_buffer(module: Any, name: str, buffer: Any) -> None:
     if buffer is not None:
         _residence.mark(buffer, True)
 
 
-def _patch(observe: Observe) -> None:
-    def wrap(owner: Any, name: str, make: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        original = getattr(owner, name)
-        wrapper: Any = functools.wraps(original)(make(original))
-        wrapper = Impersonator(original, wrapper) if owner is torch.Tensor else wrapper
-        _patches.enter_context(replaced(owner, name, wrapper))
+def _wrap(owner: Any, name: str, make: _Wrap) -> None:
+    original = getattr(owner, name)
+    wrapper: Any = functools.wraps(original)(make(original))
+    if owner is torch.Tensor or inspect.isbuiltin(original):
+        wrapper = Impersonator(original, wrapper)
+    if inspect.isbuiltin(original):  # TorchScript knows these by their address
+        builtins = torch.jit._builtins._get_builtin_table()
+        builtins[id(wrapper)] = f"aten::{name}"
+        _patches.callback(builtins.pop, id(wrapper), None)
+    _patches.enter_context(replaced(owner, name, wrapper))
 
+
+def _patch() -> None:
+    if not _has_cuda():
+        _wrap(torch.Tensor, "cuda", _cuda_on_cpu)
+        _wrap(torch.Tensor, "pin_memory", _pin_on_cpu)
+        _wrap(torch.Tensor, "to", _without_cuda)
+        _wrap(torch.nn.Module, "to", _without_cuda)
+        _wrap(torch.amp.GradScaler, "__init__", _scaler_maker)
+        _wrap(torch.amp.GradScaler, "step", _scaler_step)
     for name, op in _READS.items():
-        wrap(torch.Tensor, name, functools.partial(_reader, observe, op))
-    for name in ("to", "cpu"):
-        wrap(torch.Tensor, name, functools.partial(_tensor_mover, observe, name))
-        wrap(torch.nn.Module, name, functools.partial(_module_mover, observe, name))
-    wrap(torch.nn.functional, "one_hot", functools.partial(_one_hot, observe))
-    wrap(torch.jit, "trace", _unfollowed)  # its tracer fails under any mode
+        _wrap(torch.Tensor, name, functools.partial(_reader, op))
+    for name in ("to", "cpu", "cuda", "type_as"):
+        _wrap(torch.Tensor, name, functools.partial(_tensor_mover, name))
+    for name in ("to", "cpu", "cuda"):
+        _wrap(torch.nn.Module, name, functools.partial(_module_mover, name))
+    for name in ("as_tensor", "asarray"):
+        _wrap(torch, name, functools.partial(_converter, name))
+    for name in ("new_tensor", "new"):
+        _wrap(torch.Tensor, name, _maker)
+    _wrap(torch.Tensor, "as_subclass", _as_subclass)
+    _wrap(torch.Tensor, "detach_", _detach_in_place)
+    _wrap(torch.nn.functional, "one_hot", _one_hot)
+    _wrap(torch, "cond", _cond)
+    _wrap(torch.jit, "trace", _unfollowed)  # its tracer fails under any mode
     _patches.enter_context(torch.nn.modules.module.register_module_buffer_registration_hook(_mark_buffer))
-    if hasattr(torch.compiler, "set_stance"):  # a mode makes it run eagerly anyway, which fullgraph=True would refuse
-        _patches.enter_context(torch.compiler.set_stance("force_eager"))
+    # A mode makes compiled code run eagerly anyway, which fullgraph=True would refuse.
+    _patches.enter_context(_stance("force_eager"))
     _patches.callback(_residence.forget)
     _residence.mark_existing_modules()
 
 
 @contextlib.contextmanager
-def predicting(observe: Observe) -> Iterator[None]:
+def predicting(listener: Observe) -> Iterator[None]:
+    global observe
     thread = threading.get_ident()
     with _lock:
         if not _modes:
-            _patch(observe)
+            observe = listener
+            _patch()
         depth = _modes[thread] = _modes.get(thread, 0) + 1
     try:
-        with _Follower(observe) if depth == 1 else contextlib.nullcontext():
+        with Follower(listener) if depth == 1 else contextlib.nullcontext():
             yield
     finally:
         with _lock:

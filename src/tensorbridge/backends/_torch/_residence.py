@@ -16,34 +16,56 @@ import torch
 from . import _tensors
 from ._tensors import tensors_in
 
-_marks: dict[int, tuple[bool, object]] = {}
+_marks: dict[int, tuple[bool | None, object]] = {}
+_originals: dict[int, tuple[Any, object]] = {}  # of the views that `moved` has made
 
 
-def mark(x: Any, is_on_device: bool) -> None:
+def mark(x: Any, is_on_device: bool | None) -> None:
+    """None is for a tensor that torch's C++ made for itself, on the device of arguments that we did not see."""
     key, marks = id(x), _marks
     marks[key] = is_on_device, weakref.ref(x, lambda _: marks.pop(key, None))
+
+
+def is_unplaced(x: Any) -> bool:
+    known = _marks.get(id(x))
+    return known is not None and known[0] is None
 
 
 def on_device(x: Any) -> bool:
     known = _marks.get(id(x))
     if known is not None:
-        return known[0]
+        return known[0] is True
     # A graph that has no mark was built before the watch, presumably by a module.
     return isinstance(x, torch.Tensor) and (isinstance(x, torch.nn.Parameter) or (x.requires_grad and not x.is_leaf))
 
 
 def moved(x: Any, is_on_device: bool) -> Any:
     """`x` as another tensor over the same memory, so that the original stays where it was."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_nested:  # only its class knows how to make another
+        mark(x, is_on_device)
+        return x
     if not (x.requires_grad or _tensors.is_dual(x)):
         twin = x.detach()
     elif (x.grad_fn is not None or not x.requires_grad) and torch.is_grad_enabled() and x.layout is torch.strided:
         twin = x.view_as(x)
+        key, originals = id(twin), _originals
+        originals[key] = x, weakref.ref(twin, lambda _: originals.pop(key, None))
     else:  # a leaf must stay itself to get its gradient
         mark(x, is_on_device or on_device(x))
         return x
     vars(twin).update(vars(x))
     mark(twin, is_on_device)
     return twin
+
+
+def detach_view(x: Any) -> bool:
+    """Do `x.detach_()` if `moved` made `x` as a view, which torch would refuse. Returns whether it did."""
+    if id(x) not in _originals or not hasattr(torch._C, "_swap_tensor_impl"):
+        return False
+    _originals[id(x)][0].detach_()  # without prediction, the two are one tensor
+    torch._C._swap_tensor_impl(x, x.detach())
+    del _originals[id(x)]
+    return True
 
 
 def mark_modules(modules: Iterable[Any], is_on_device: bool) -> None:
@@ -61,3 +83,4 @@ def mark_existing_modules() -> None:
 
 def forget() -> None:
     _marks.clear()
+    _originals.clear()

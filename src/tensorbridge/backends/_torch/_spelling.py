@@ -8,7 +8,9 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-from types import CodeType
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
 
 _MACHINERY = (
     "tensorbridge.",
@@ -19,10 +21,12 @@ _MACHINERY = (
     "torch.overrides",
 )
 _ACCELERATORS = ("cuda", "mps", "xpu")
+CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "from_numpy", "LongTensor")
+OWN_CALLS = ("to_torch", "convert", "convert_tree", "prefetch")
 
 
 @functools.lru_cache(maxsize=4096)
-def _words(code: CodeType, offset: int, callee: str) -> frozenset[str]:
+def _words(code: CodeType, offset: int, callees: tuple[str, ...]) -> frozenset[str]:
     """The names and strings of the call at `offset`, back to the name of its callee or the start of its line."""
     lines = {n: line for start, end, line in code.co_lines() for n in range(start, min(end, offset + 2), 2)}
     words: set[str] = set()
@@ -31,16 +35,41 @@ def _words(code: CodeType, offset: int, callee: str) -> frozenset[str]:
             break
         value = code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else step.argval
         words.update(word for word in (value if isinstance(value, tuple) else [value]) if isinstance(word, str))
-        if callee in words:
+        if not words.isdisjoint(callees):
             break
     return frozenset(words)
 
 
-def words_of_call(callee: str) -> frozenset[str]:
+def _is_machinery(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_MACHINERY) or frame.f_code.co_name == "__torch_function__"
+
+
+def _caller() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
+    while frame.f_back is not None and _is_machinery(frame):
         frame = frame.f_back
-    return _words(frame.f_code, frame.f_lasti, callee)
+    return frame
+
+
+def words_of_call(*callees: str) -> frozenset[str]:
+    """The names and strings in the running call of one of `callees`."""
+    frame = _caller()
+    return _words(frame.f_code, frame.f_lasti, callees)
+
+
+def calls(*callees: str) -> bool:
+    return not words_of_call(*callees).isdisjoint(callees)
+
+
+def literal_goes_to_device(on_device: Callable[[Any], bool]) -> bool:
+    """Whether the running call makes a tensor from Python or NumPy values on the device."""
+    frame = _caller()
+    if frame.f_globals.get("__name__") == "torch.distributions.utils":  # it passes the device in a dict
+        for each in (frame, frame.f_back):
+            if each is not None and each.f_code.co_name == "broadcast_all":
+                return any(map(on_device, each.f_locals.get("values", ())))
+    words = _words(frame.f_code, frame.f_lasti, (*CONSTRUCTORS, *OWN_CALLS))
+    return "device" in words and not words.isdisjoint(CONSTRUCTORS) and not names_host(words)
 
 
 def names_host(words: frozenset[str]) -> bool:

@@ -14,11 +14,13 @@ OnDevice = Callable[[Any], bool]
 WaitRule = Callable[[Sequence[Any], Mapping[str, Any], OnDevice], Wait | None]
 
 _MASKS = (torch.bool, torch.uint8)
+_LONGEST_FUSED_MODE = 2048  # beyond it, CUDA sorts each slice and reads the result
 _SPELLINGS = {"_local_scalar_dense": "item", "_unique2": "unique", "_linalg_check_errors": "linalg"}
-_READS_STATUS = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq", "_ctc_loss")
+_UNLESS_EMPTY = ("_linalg_eigh", "_linalg_svd", "linalg_lstsq", "linalg_ldl_solve")
+_READS_STATUS = ("_linalg_check_errors", "_ctc_loss", "linalg_eig", "_linalg_eigvals", *_UNLESS_EMPTY)
 
 
-def _argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str) -> Any:
+def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str) -> Any:
     return args[position] if len(args) > position else kwargs.get(name)
 
 
@@ -29,7 +31,7 @@ def _copy(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -
         return None
     if destination.is_meta or source.is_meta:
         return None
-    if _argument(args, kwargs, 2, "non_blocking"):
+    if argument(args, kwargs, 2, "non_blocking"):
         # CUDA finishes a copy into pageable memory before it returns, whatever was asked.
         return Wait("download", source) if source.is_cuda and not destination.is_pinned() else None
     return Wait("download", source) if downloads else Wait("upload", source, "upload")
@@ -41,20 +43,35 @@ def _index(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) 
     indices = [index for index in args[1] if index is not None]
     if any(index.dtype in _MASKS and on_device(index) for index in indices):
         return Wait("indexing", args[0], "shape")
-    return next((Wait("indexing", index, "upload") for index in indices if not on_device(index)), None)
+    # A mask on the host is turned into indices there, which are uploaded without blocking.
+    uploads = (index for index in indices if not on_device(index) and index.dtype not in _MASKS and index.numel())
+    return next((Wait("indexing", index, "upload") for index in uploads), None)
 
 
 def _index_put(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
     masks, value = [index for index in args[1] if index is not None], args[2]
+    is_host_number = on_device(args[0]) and not on_device(value) and value.numel() == 1
     is_one_mask = len(masks) == 1 and masks[0].dtype in _MASKS and on_device(masks[0])
-    if is_one_mask and not on_device(value) and value.numel() == 1 and not _argument(args, kwargs, 3, "accumulate"):
+    if is_one_mask and is_host_number and not argument(args, kwargs, 3, "accumulate"):
         return None  # torch turns this into masked_fill_
-    return _index(args, kwargs, on_device)
+    return _index(args, kwargs, on_device) or (Wait("indexing", value, "upload") if is_host_number else None)
 
 
-def _reading(op: str, cause: Cause) -> WaitRule:
+def _equal(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
+    x, y = args[:2]
+    needs_values = x is not y and x.numel() and x.shape == y.shape
+    return next((Wait("equal", each) for each in (x, y) if on_device(each)), None) if needs_values else None
+
+
+def _mode(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
+    x, axis = args[0], argument(args, kwargs, 1, "dim")
+    length = x.shape[(-1 if axis is None else axis) % x.ndim] if on_device(x) and x.ndim else 0
+    return Wait("mode", x, "check") if length > _LONGEST_FUSED_MODE and x.dtype is not torch.bool else None
+
+
+def _reading(op: str, cause: Cause, skips_empty: bool = False) -> WaitRule:
     def rule(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
-        if kwargs.get("output_size") is not None:
+        if kwargs.get("output_size") is not None or (skips_empty and not args[0].numel()):
             return None
         return next((Wait(op, x, cause) for x in args if on_device(x)), None)
 
@@ -63,7 +80,9 @@ def _reading(op: str, cause: Cause) -> WaitRule:
 
 _BY_NAME: dict[str, WaitRule] = {
     "copy_": _copy,
+    "equal": _equal,
     "index": _index,
+    "mode": _mode,
     **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_"), _index_put),
 }
 
@@ -75,7 +94,7 @@ def rule_for(operator: Any) -> WaitRule | None:
         return _BY_NAME[name] if operator.name() == f"aten::{name}{'.Tensor' * (name == 'index')}" else None
     op = _SPELLINGS.get(name, name.strip("_"))
     if name in _READS_STATUS:
-        return _reading(op, "check")
+        return _reading(op, "check", skips_empty=name in _UNLESS_EMPTY)
     if torch.Tag.data_dependent_output in tags:
         return _reading(op, "values")
     return _reading(op, "shape") if torch.Tag.dynamic_output_shape in tags else None
@@ -84,7 +103,8 @@ def rule_for(operator: Any) -> WaitRule | None:
 def is_composite(operator: Any) -> bool:
     """Whether it only calls other operators, on every device."""
     has = operator.has_kernel_for_dispatch_key
-    return has(torch.DispatchKey.CompositeImplicitAutograd) and not has(torch.DispatchKey.CPU)
+    is_dispatched = torch._C._dispatch_has_kernel(operator.name())  # a mode is also asked for sizes and the like
+    return is_dispatched and has(torch.DispatchKey.CompositeImplicitAutograd) and not has(torch.DispatchKey.CPU)
 
 
 def operators_with_rules() -> Iterator[tuple[Any, WaitRule]]:
