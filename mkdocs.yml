@@ -69,6 +69,7 @@ nav:
       - watch.md
       - prediction.md
       - Avoid waits: sync.md
+      - processes.md
   - Differentiating:
       - gradients.md
       - models.md

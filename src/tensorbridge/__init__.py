@@ -69,6 +69,7 @@ __all__ = [
     "empty",
     "explain",
     "fetch",
+    "gather",
     "is_array",
     "is_ready",
     "policy",
@@ -93,6 +94,7 @@ if TYPE_CHECKING:
     from ._features._deferred import deferred
     from ._features._describe import describe, dtype_for
     from ._features._fetch import fetch, is_ready, wait
+    from ._features._gather import gather
     from ._features._prefetch import prefetch
     from ._features.accepts._accepts import accepts
     from ._features.copying._copy_into import copy_into
@@ -113,6 +115,7 @@ else:
         "describe": "._features._describe",
         "dtype_for": "._features._describe",
         "fetch": "._features._fetch",
+        "gather": "._features._gather",
         "is_ready": "._features._fetch",
         "wait": "._features._fetch",
         "prefetch": "._features._prefetch",

@@ -13,6 +13,7 @@ Mode = Literal["warn", "raise", "allow"]
 Order = Literal["K", "C", "F"]
 Literals = Literal["native", "exact"]
 Unsupported = Literal["raise", "keep"]
+Part = Literal["local", "whole"]
 MODES = ("warn", "raise", "allow")
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -24,6 +25,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "literals": (None, "native", "exact"),
     "unsupported": ("raise", "keep"),
     "sparse": (None, True, False),
+    "part": (None, "local", "whole"),
 }
 # The array API's names for kinds, the wider before the narrower, which overrides it.
 _KINDS = {
@@ -44,6 +46,7 @@ class OptionArguments(TypedDict, total=False):
     literals: Literals | None
     unsupported: Unsupported
     sparse: bool | None
+    part: Part | None
 
 
 class Options(NamedTuple):
@@ -57,6 +60,7 @@ class Options(NamedTuple):
     literals: str | None = None
     unsupported: str = "raise"
     sparse: bool | None = None
+    part: str | None = None
     by_kind: tuple[tuple[str, DType], ...] = ()  # dtype=, if it was a mapping
     in_tree: bool = False  # the same options serve other arrays too
     of_result: bool = False  # it converts what an `accepts` function returned, so advice cannot be to pass an option

@@ -258,6 +258,9 @@ class Backend(abc.ABC):
     def _sparse_adapter(self) -> SparseAdapter | None:
         return None
 
+    def _shard_hooks(self) -> Any:  # noqa: B027
+        """A `_distributed.Sharding`, if its arrays can span processes."""
+
     def _tree_node(self, x: object) -> TreeNode | None:
         """Open a container that users registered here. Its `rebuild` is a `partial` over its auxiliary data."""
         return None

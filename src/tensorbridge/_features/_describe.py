@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .._core._devices import CPU
 from .._core._dtypes import DType
 from .._core._options import Options
 from .._core._protocol import Backend
+from .._distributed import sharding_of
 from .._plan import _casts
 from .._runtime import _targets
 from .._sources import _protocols, _sparse, _tables, _wrappers, open_view
@@ -35,6 +36,16 @@ class Description:
     dtype: DType | None
     device: str | None
     ready: bool | None
+
+    local_shape: ClassVar[tuple[int, ...] | None] = None
+    """For an array that spans processes, the shape of this process's part."""
+
+
+@dataclass(frozen=True)
+class SpanningDescription(Description):
+    """Apart, because programs unpack a description into five names."""
+
+    local_shape: tuple[int, ...] | None = None  # type: ignore[misc]
 
 
 def describe(x: Any, /) -> Description:
@@ -71,6 +82,9 @@ def _describe_owned(x: Any, owner: Backend) -> Description:
     device = info.device if info.refusal is None else owner.device_of(x)
     dtype = None if info.dtype == np.dtype("V1") and info.refusal is not None else info.dtype
     ready = owner.is_ready(x) if info.ready is None and info.refusal is None else info.ready
+    if (hooks := sharding_of(x)) is not None:
+        where = f"{info.device} across processes"
+        return SpanningDescription(owner.name, info.shape, dtype, where, owner.is_ready(x), hooks.local_shape(x))
     return Description(owner.name, info.shape, dtype, device and str(device), ready)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 import numpy as np
 
 from .._core._errors import BridgeError, check_choice
-from .._core._options import Unsupported
+from .._core._options import Part, Unsupported
 from .._core._protocol import Backend
 from .._runtime import _events, _executor, _sites
 from .._runtime._cache import Request, request_at, request_for, requests
@@ -61,16 +61,28 @@ def fetch(tree: dict[_Key, _Leaf], /, *, scalars: Literal[False] = False) -> Fet
 def fetch(tree: list[_Leaf], /, *, scalars: Literal[False] = False) -> Fetched[list[NDArray[Any]]]: ...
 @overload
 def fetch(
-    tree: Any, /, *, to: Any = "numpy", scalars: bool = False, unsupported: Unsupported = "raise"
+    tree: Any,
+    /,
+    *,
+    to: Any = "numpy",
+    scalars: bool = False,
+    unsupported: Unsupported = "raise",
+    part: Part | None = None,
 ) -> Fetched[Any]: ...
 def fetch(
-    tree: Any, /, *, to: Any = "numpy", scalars: bool = False, unsupported: Unsupported = "raise"
+    tree: Any,
+    /,
+    *,
+    to: Any = "numpy",
+    scalars: bool = False,
+    unsupported: Unsupported = "raise",
+    part: Part | None = None,
 ) -> Fetched[Any]:
     """Start bringing `tree` to the host, and return a future of it with NumPy arrays for leaves.
 
     With `to`, the leaves are another framework's arrays, on the host and without gradients. With `scalars`, arrays
     that have no axes arrive as Python numbers. With unsupported="keep", those that NumPy or `to` cannot hold, such as
-    random keys, are not converted.
+    random keys, are not converted. With part="local", an array that spans processes gives this one's part.
 
     The values are those as of this call, even if a source is then updated in place or donated. The
     future is a `concurrent.futures.Future` that can also be awaited, and it carries any error in the
@@ -78,11 +90,12 @@ def fetch(
     """
     check_choice("scalars", scalars, (False, True))
     check_choice("unsupported", unsupported, ("raise", "keep"))
-    return call_uncompiled(_fetch, tree, to, scalars, unsupported)
+    check_choice("part", part, (None, "local", "whole"))
+    return call_uncompiled(_fetch, tree, to, scalars, unsupported, part)
 
 
-def _fetch(tree: Any, to: Any, scalars: bool, unsupported: str) -> Fetched[Any]:
-    return start_fetch(tree, host_request(to, unsupported), scalars, unsupported, "fetch")
+def _fetch(tree: Any, to: Any, scalars: bool, unsupported: str, part: str | None) -> Fetched[Any]:
+    return start_fetch(tree, host_request(to, unsupported), scalars, unsupported, "fetch", part)
 
 
 def host_request(to: Any, unsupported: str) -> Request | None:
@@ -98,13 +111,16 @@ def _snapshot_request(unsupported: str) -> Request:
     return requests.setdefault(("fetch", unsupported), request)
 
 
-def start_fetch(tree: Any, target: Request | None, scalars: bool, unsupported: str, op: str) -> Fetched[Any]:
+def start_fetch(
+    tree: Any, target: Request | None, scalars: bool, unsupported: str, op: str, part: str | None = None
+) -> Fetched[Any]:
     """`fetch` with its options checked, for the call named `op`.
 
     Every array comes to NumPy first. So a result is finished, plain and its own, wherever the source was.
     """
     flat = FlatTree(tree, "numpy" if target is None else target.backend.name, snapshot=True)
     request = requests.get(("fetch", unsupported)) or _snapshot_request(unsupported)
+    request = request if part is None else request.variant(part=part)
     locate = functools.partial(_locate, flat, op)
     warn_of_unopened(flat, request, op)
     try:

@@ -11,6 +11,7 @@ from .._core._dtypes import NDArray
 from .._core._errors import UnsupportedArrayError
 from .._core._protocol import ArrayInfo
 from .._core._text import type_name
+from .._distributed import sharding_of
 from .._sources import _literals, open_view, reader_of
 
 _UNIFIED = ("cpu", "cuda")  # CUDA gives the host and every GPU one address space
@@ -35,6 +36,9 @@ def shares_memory(a: Any, b: Any, /) -> bool:
     """
     if type(a) in _literals.KINDS or type(b) in _literals.KINDS:
         return False
+    for x, other in ((a, b), (b, a)):
+        if (hooks := sharding_of(x)) is not None:
+            return any(shares_memory(piece, other) for _, piece in hooks.pieces(x))
     readers = reader_of(a), reader_of(b)
     if readers[0].owned and readers[1].owned:  # others may be costly to read twice
         first, second = readers[0].peek(a), readers[1].peek(b)

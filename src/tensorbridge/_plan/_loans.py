@@ -20,6 +20,8 @@ def check_options(options: Options) -> None:
         raise InvalidArgumentError("borrow() is for writing. Leave out writable=False and donate=True.")
     if options.literals or options.unsupported == "keep" or options.sparse is not None:
         raise InvalidArgumentError("borrow() writes to dense arrays. Leave out literals=, unsupported= and sparse=.")
+    if options.part is not None:
+        raise InvalidArgumentError('borrow() takes no part=. Borrow to_torch(x, part="local"), which shares.')
 
 
 def check_loan(info: ArrayInfo, assignable: bool, recipe: Recipe, target: Capabilities) -> None:

@@ -23,7 +23,8 @@ _REVERSED = Obstacle("it has a negative stride")
 def asks_nothing(options: Options) -> bool:
     """Whether `requested` finds nothing in any array that stays where it is."""
     casts = options.dtype is not None or options.by_kind
-    return not (options.copy or casts or options.writable) and options.order == "K" and options.sparse is not False
+    reshapes = options.order != "K" or options.sparse is False or options.part is not None
+    return not (options.copy or casts or options.writable or reshapes)
 
 
 def requested(facts: Facts, target: Capabilities, device: Device, options: Options) -> Iterator[Obstacle]:

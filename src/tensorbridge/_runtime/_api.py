@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
-from .._core._options import Literals, Mode, OptionArguments, Order, Unsupported
+from .._core._options import Literals, Mode, OptionArguments, Order, Part, Unsupported
 from .._native import accelerator
 from .._plan._explanation import Plan
 from . import _compilers, _events, _executor
@@ -47,6 +47,7 @@ Args:
         NumPy's. With either, an integer never wraps, and the numbers in a tree become arrays.
     unsupported: `"keep"` hands back what the target has no type for, such as None or text.
     sparse: For a sparse array, `True` gives the target's sparse type, and `False` makes it dense.
+    part: With several processes, `"local"` means this one's part of the array, and `"whole"` all of it.
 """
 
 
@@ -96,6 +97,7 @@ class Converter(Protocol[_Result]):
         literals: Literals | None = None,
         unsupported: Unsupported = "raise",
         sparse: bool | None = None,
+        part: Part | None = None,
     ) -> _Result: ...
 
 

@@ -25,6 +25,7 @@ from .._core._facts import Facts, SourceState, carrier_of, shared_state
 from .._core._options import Options
 from .._core._protocol import Backend, Capabilities
 from .._core._view import Reader, View
+from .._distributed import is_split
 from .._native import accelerator
 from .._native._records import Leaf, NativeReader, NativeRecipe
 from .._plan import _rules
@@ -177,7 +178,7 @@ class Request:
             place = {"device": Device("cuda", gpu), "ready": None, "carrier": carrier_of(reader.backend)}
             state = shared_state(state.name, state.reader, state.access, traced=state.traced, **place)
         target = self.target_for(state)
-        if target.alignment != alignment or target.device.spread > 1:  # a sharding depends on the shape
+        if target.alignment != alignment or target.device.spread > 1 or is_split(self):  # pieces go by the shape
             return None
         return target.recipe_for((state, dtype, layout)).native
 

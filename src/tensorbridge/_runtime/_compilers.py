@@ -89,6 +89,8 @@ def _trace_literal(x: Any, to: Any, given: dict[str, Any]) -> Any:
 
 def trace(x: Any, to: Any, given: dict[str, Any]) -> Any:
     """While `is_tracing`: a conversion from torch to torch as operations of the graph. None for any other."""
+    if given.get("part") is not None or _torch.spans(to):
+        return None
     if not _torch.is_tensor(x):
         x = _trace_literal(x, to, given)
         if x is None:

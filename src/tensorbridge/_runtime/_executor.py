@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from .._core import _copy, _layout
 from .._core._errors import BridgeError, LossyConversionError
+from .._distributed import Assembling, Engine, open_distributed
 from .._native import accelerator
 from .._plan import _casts
 from .._plan._explanation import Plan
 from .._sources import _protocols
-from . import _cache, _events, _pending, _policy, _targets
+from . import _cache, _events, _pending, _policy, _sites, _targets
 from ._cache import ATOMS as ATOMS
 from ._cache import Request
 from ._pending import Finished, Pending
@@ -39,8 +40,10 @@ class _Kept(NamedTuple):
         return Plan(_protocols.name_of(self.x), self.target, True, 0, 0, False, False, "identity", (reason,))
 
 
-def _open(x: Any, request: Request, found: Any = ...) -> Job | _Kept | Converting | Densifying:
+def _open(x: Any, request: Request, found: Any = ...) -> Job | _Kept | Converting | Densifying | Assembling:
     try:
+        if (opened := open_distributed(x, request, _ENGINE)) is not None:
+            return opened
         if request.options.sparse is not None and (opened := open_sparse(x, request, start)) is not None:
             return opened
         return prepare(x, request, found)
@@ -141,3 +144,4 @@ if accelerator is not None:
     _policies = (_policy.refuse_lossy, _policy.warn_lossy, _events.observers)
     accelerator.connect(_cache.request_at, _targets.identify, _run_one, _start_some, Finished, *_policies)
     convert, start = accelerator.convert, accelerator.start
+_ENGINE = Engine(open=_open, start=start, warn=_sites.warn_once)

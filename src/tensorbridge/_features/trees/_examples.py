@@ -23,10 +23,6 @@ def is_tree_of_examples(to: Any) -> bool:
     return not (isinstance(to, str) or is_array(to)) and open_container(to) is not None
 
 
-def _shape_of(x: Any) -> tuple[Any, ...]:
-    return describe(x).shape
-
-
 def _is_example(x: Any) -> bool:
     return is_array(x) or matrix_backend(type(x)) is not None
 
@@ -45,9 +41,13 @@ def _are_alike(first: Any, second: Any) -> bool:
 def _request_for(x: Any, example: Any, given: dict[str, Any]) -> Request:
     if not _is_example(example):
         raise InvalidArgumentError(f"its example is a {type_name(example)}, and not an array. Give it one.")
-    if _shape_of(x) != _shape_of(example):
+    ours, theirs = describe(x), describe(example)
+    shapes = ours.shape, theirs.shape
+    if given.get("part") == "local" and None in (ours.local_shape, theirs.local_shape):
+        shapes = ours.local_shape or ours.shape, theirs.local_shape or theirs.shape
+    if shapes[0] != shapes[1]:
         raise InvalidArgumentError(
-            f"its shape is {_shape_of(x)}, and its example's is {_shape_of(example)}. Transpose or reshape it first."
+            f"its shape is {shapes[0]}, and its example's is {shapes[1]}. Transpose or reshape it first."
         )
     return request_at(_target_of(example), given).variant(in_tree=True)
 

@@ -21,7 +21,7 @@ from ..._core._imports import load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, refusal
 from ..._core._sparse import SparseAdapter, sparse_refusal
 from ..._native._records import Adopter
-from . import _hooks
+from . import _hooks, _shards
 from ._buffers import (
     adopt_permuted,
     adopts_permuted,
@@ -41,6 +41,7 @@ from ._placement import (
     default_device,
     destination_for,
     devices_of,
+    fitted,
     is_committed,
     is_in_host_memory,
     is_sharding,
@@ -127,7 +128,7 @@ class JaxBackend(Backend):
             problem = UnsupportedDtypeError(f"{x.dtype} has no NumPy dtype. Convert jax.random.key_data(x).")
             return known(device=device, refusal=unholdable(problem), traced=True)
         if not x.is_fully_addressable and not x.is_fully_replicated:
-            remedy = "Gather it with jax.experimental.multihost_utils.process_allgather"
+            remedy = 'Take this process\'s part with to_jax(x, part="local"), or use tensorbridge.gather'
             return known(device=device, refusal=refusal("a JAX array held by other processes", remedy))
         ready = x.is_ready()
         if device.spread > 1:
@@ -233,19 +234,7 @@ class JaxBackend(Backend):
                 yield (*shard.index, ...), self.export(shard.data)
 
     def _fit(self, device: Device, shape: tuple[int, ...]) -> Device:
-        if device.spread == 1:
-            return device
-        sharding = device.detail
-        try:
-            sharding.shard_shape(shape)
-            if len(getattr(sharding, "spec", ())) <= len(shape):
-                return device
-        except (ValueError, IndexError, AssertionError):
-            pass
-        if hasattr(sharding, "mesh"):
-            replicated = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
-            return device._replace(detail=replicated.with_memory_kind(sharding.memory_kind))
-        return Device(device.kind, device.number)
+        return fitted(device, shape)
 
     def _traits(self, kind: type) -> TypeTraits:
         if kind is concrete_type():
@@ -288,6 +277,9 @@ class JaxBackend(Backend):
 
     def _watch_hooks(self) -> _hooks.Watching:
         return _hooks.Watching(self)
+
+    def _shard_hooks(self) -> Any:
+        return _shards
 
     def _tree_node(self, x: object) -> TreeNode | None:
         if jax.tree_util.all_leaves([x]):

@@ -78,7 +78,7 @@ def _in_default_memory(device: Any) -> Any:
 def placement(sharding: Any) -> Device:
     """Where an array with this sharding is. On a CPU, every kind of memory is the host's."""
     devices = sharding.device_set
-    first = min(devices, key=lambda device: device.id)
+    first = min(sharding.addressable_devices or devices, key=lambda device: device.id)
     where, memory = neutral(first), sharding.memory_kind
     if len(devices) > 1:
         return Device(where.kind, where.number, len(devices), sharding)
@@ -94,6 +94,23 @@ def is_sharding(device: Device) -> bool:
 
 def as_destination(device: Device) -> Device:
     return device._replace(kind=device.detail.memory_kind) if device.spread == 1 and is_sharding(device) else device
+
+
+def fitted(device: Device, shape: tuple[int, ...]) -> Device:
+    """The same placement, but replicated if its sharding cannot cut an array of this shape."""
+    if device.spread == 1:
+        return device
+    sharding = device.detail
+    try:
+        sharding.shard_shape(shape)
+        if len(getattr(sharding, "spec", ())) <= len(shape):
+            return device
+    except (ValueError, IndexError, AssertionError):
+        pass
+    if hasattr(sharding, "mesh"):
+        replicated = jax.sharding.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+        return device._replace(detail=replicated.with_memory_kind(sharding.memory_kind))
+    return Device(device.kind, device.number)
 
 
 def jax_device(device: Device) -> Any:

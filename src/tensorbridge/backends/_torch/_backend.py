@@ -20,7 +20,7 @@ from ..._core._imports import load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, foreign_kind, refusal
 from ..._core._sparse import SparseAdapter, sparse_refusal
 from ..._native._records import Adopter
-from . import _devices, _hooks, _tensors
+from . import _devices, _hooks, _shards, _tensors
 
 _LAZY_CHUNK_BYTES = 1 << 18
 _PLACEHOLDERS = ("FakeTensor", "FunctionalTensor")  # what torch.export runs a program on
@@ -51,10 +51,12 @@ def _why_no_memory(x: Any) -> BridgeError | None:
     kind = type(x)
     if x.is_nested:
         return foreign_kind("a nested (ragged) torch tensor", "Pad it with x.to_padded_tensor(value)")
+    if _shards.spans(x):
+        return refusal("a DTensor here", 'Take this rank\'s part first, with to_torch(x, part="local")')
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         if kind.__name__ == "MaskedTensor":
             return refusal("a masked torch tensor", "Fill it with x.to_tensor(value)")
-        call = next((name for name in ("full_tensor", "dequantize", "wait") if _defines(kind, name)), None)
+        call = next((name for name in ("dequantize", "wait") if _defines(kind, name)), None)
         remedy = f"Call x.{call}() first" if call else "Unwrap it to a plain tensor"
         return refusal(f"the torch wrapper subclass {kind.__name__}", remedy)
     if x.layout is not torch.strided:
@@ -133,6 +135,7 @@ class TorchBackend(Backend):
             return held, info._replace(access="readonly") if info.access == "writable" else info
         access: Any = "autograd" if x.requires_grad else "writable"
         device, traced = CPU if x.is_cpu else Device(x.device.type, x.device.index), _tensors.is_recording()
+        device = _shards.layout_of(x) if _shards.spans(x) else device
         traced = traced or _tensors.is_dual(x)
         placeholder = type(x).__name__ in _PLACEHOLDERS
         why = None if placeholder else _why_no_memory(x)
@@ -178,6 +181,8 @@ class TorchBackend(Backend):
             x.copy_(value)
 
     def device_of(self, x: Any) -> Device | None:
+        if _shards.spans(x):
+            return _shards.layout_of(x)
         return CPU if x.is_cpu else None if x.is_meta else self.parse_device(x.device)
 
     def parse_device(self, device: Any) -> Device | None:
@@ -186,6 +191,8 @@ class TorchBackend(Backend):
         return CPU if device.type == "cpu" else Device(device.type, device.index)
 
     def resolve_device(self, device: Device | None) -> Device:
+        if device is not None and _shards.is_layout(device):
+            return device
         if device is None or device.is_host:
             return CPU
         count = _devices.count(device.kind)
@@ -277,6 +284,9 @@ class TorchBackend(Backend):
 
     def _watch_hooks(self) -> _hooks.Watching:
         return _hooks.Watching(self)
+
+    def _shard_hooks(self) -> Any:
+        return _shards
 
     def _tree_node(self, x: object) -> TreeNode | None:
         node = getattr(getattr(torch.utils, "_pytree", None), "SUPPORTED_NODES", {}).get(type(x))

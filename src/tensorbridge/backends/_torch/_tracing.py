@@ -25,6 +25,11 @@ def is_tensor(x: object) -> bool:
     return isinstance(x, torch.Tensor)
 
 
+def spans(x: object) -> bool:
+    """Whether it is a DTensor, whose module may not have been imported."""
+    return is_tensor(x) and hasattr(x, "device_mesh")
+
+
 def from_literal(x: Any, native: bool) -> Any:
     """A number, or a row of numbers of one kind or of like tensors, as a tensor. None for anything else."""
     items = list(x) if isinstance(x, (list, tuple)) else [x]
