@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .._core import _stored
 from ..backends import _registry
 
+LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 _PLACEHOLDER = "{rank}"
 # What each launcher calls the rank and the number of processes. One that starts another comes after it.
 _VARIABLES = (
@@ -34,10 +35,6 @@ class Rank(NamedTuple):
         if name is None or (self.number and _PLACEHOLDER not in name):
             return None
         return _stored.check_writable(folder / self.fill(name))
-
-
-def depends_on_rank(name: str | None) -> bool:
-    return name is not None and _PLACEHOLDER in name
 
 
 def from_launcher() -> Rank | None:

@@ -77,7 +77,7 @@ HARMLESS = [
     "y[bridge.to_torch(numbers, device=device)], y[next(iter(bridge.prefetch([numbers], 'torch', device=device)))]",
     "bridge.to_torch(numbers).max().item(), bridge.to_torch(numbers, device='cpu').max().item()",
     "next(iter(bridge.prefetch([host], 'torch'))).max().item()",
-    "with bridge.expect_sync(): fetched = bridge.fetch(y.to(device), to='torch').result()\nfetched.max().item()",
+    "with bridge.policy(sync='allow'): fetched = bridge.fetch(y.to(device), to='torch').result()\nfetched.max().item()",
     "bridge.to_torch(y, device='cpu', sync='allow').max().item()",
 ]
 
@@ -87,7 +87,7 @@ def predicted(code):
     model, host = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)), torch.rand(4, 2)
     names = {"torch": torch, "np": np, "copy": copy, "io": io, "bridge": bridge, "model": model, "host": host}
     with bridge.watch(predict=True) as watching:
-        eval(code, names | {"y": model(host), "device": "cpu", "numbers": np.arange(2)})
+        exec(code, names | {"y": model(host), "device": "cpu", "numbers": np.arange(2)})
     return [event for event in watching.events if event.kind == "predicted"]
 
 

@@ -364,3 +364,4 @@ def test_accepts_works_on_the_local_part():
         warnings.simplefilter("error", RuntimeWarning)
         for x in (in_jax(BY_ROWS), in_torch(LINE, [Shard(0)])):
             assert_global(alone(bridge.accepts("numpy", part="local")(np.negative), x), -VALUES)
+        assert_global(alone(bridge.accepts("numpy")(np.negative), in_torch(LINE, [Replicate()])), -VALUES)

@@ -57,6 +57,13 @@ class Requests:
     def __reduce__(self) -> tuple[Any, ...]:
         return Requests, (self._backend, self.literal_options)
 
+    def _part_at(self, home: Target) -> str | None:
+        """Results are whole or local as the arguments were."""
+        backend, device = home
+        hooks = backend._shard_hooks()
+        spans = hooks is not None and device is not None and hooks.is_layout(device) and hooks.leaves_process(device)
+        return self.options.get("part", "whole" if spans else None)
+
     @_once
     def for_arguments(self, overrides: Overrides = ()) -> Request:
         return request_at(self._backend, self.options | dict(overrides))
@@ -74,7 +81,7 @@ class Requests:
     def for_results(self, home: Target, on_host: bool, copy: bool, unsupported: str) -> Request:
         # Waiting on the host for the function's own result is what calling it means.
         sync = "allow" if on_host else self.options.get("sync")
-        options = {"sync": sync, "unsupported": unsupported, "copy": copy or None}
+        options = {"sync": sync, "unsupported": unsupported, "copy": copy or None, "part": self._part_at(home)}
         if home[0].name != self._backend and home[0].capabilities().access != "immutable":
             options["writable"] = True  # as a result of the caller's own framework would be
         return request_at(home, options).variant(of_result=True)
