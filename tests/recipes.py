@@ -42,6 +42,8 @@ def assert_alike(found, expected):
 
     assert_close(found[0], expected[0], atol=1e-5)
     assert jax.tree.structure(found[1]) == jax.tree.structure(expected[1])
-    assert_close(*([plain(x) for x in jax.tree.leaves(each[1]) if hasattr(x, "dtype")] for each in (found, expected)), atol=1e-5)
+    assert_close(
+        *([plain(x) for x in jax.tree.leaves(each[1]) if hasattr(x, "dtype")] for each in (found, expected)), atol=1e-5
+    )
     dropped = [np.asarray(y) == 0 for y in expected[0]]
     assert [each.any() for each in dropped] == MODES and (dropped[0] != dropped[1]).any()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from recipes import MODES, RATE, X, assert_alike, descend, recipe, train_in_torch
+from recipes import MODES, X, assert_alike, descend, recipe, train_in_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorbridge.HostSyncWarning")
 

@@ -26,7 +26,9 @@ def bert():
 
 def llama():
     torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, attention_dropout=0.1, initializer_range=0.5))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SIZES, attention_dropout=0.1, initializer_range=0.5)
+    )
 
 
 def assert_trains_alike(make, loss_of, compile):

@@ -107,9 +107,17 @@ def ways(native, ours, values):
     return {
         "values": (native, ours, values),
         "vjp": (torch_vjp, jax_vjp, values),
-        "jvp": (functools.partial(torch_jvp, lambda *xs: native(*xs)[0]), lambda *xs: jax.jvp(outputs, xs, in_jax[0])[1], values),
+        "jvp": (
+            functools.partial(torch_jvp, lambda *xs: native(*xs)[0]),
+            lambda *xs: jax.jvp(outputs, xs, in_jax[0])[1],
+            values,
+        ),
         "vmap": (torch_vmap, jax.vmap(outputs), rows),
-        "second order": (functools.partial(torch_jvp, torch_vjp), lambda *xs: jax.jvp(jax_vjp, xs, in_jax[0])[1], values),
+        "second order": (
+            functools.partial(torch_jvp, torch_vjp),
+            lambda *xs: jax.jvp(jax_vjp, xs, in_jax[0])[1],
+            values,
+        ),
     }
 
 
@@ -144,7 +152,9 @@ def faults(name, *sample):
         elif expected is not None:
             right[way], given[way] = (ours, expected), arrays
     try:
-        compiled = jax.block_until_ready(jax.jit(lambda given: {way: right[way][0](*given[way]) for way in right})(given))
+        compiled = jax.block_until_ready(
+            jax.jit(lambda given: {way: right[way][0](*given[way]) for way in right})(given)
+        )
     except Exception as error:
         yield f"{name}, under jit: {type(error).__name__}: {str(error)[-300:]}"
         return

@@ -2,9 +2,13 @@
 
 import pytest
 from oracle import jax, jnp, needs, tf
-from recipes import MODES, RATE, X, assert_alike, descend, recipe, train_in_torch
+from recipes import MODES, RATE, X, assert_alike, recipe, train_in_torch
 
-pytestmark = [needs("torch", "jax"), pytest.mark.once, pytest.mark.filterwarnings("ignore::tensorbridge.HostSyncWarning")]
+pytestmark = [
+    needs("torch", "jax"),
+    pytest.mark.once,
+    pytest.mark.filterwarnings("ignore::tensorbridge.HostSyncWarning"),
+]
 
 
 @needs("equinox")
@@ -21,7 +25,9 @@ def test_equinox():
 
     for train in MODES:
         key, used = jax.random.split(key)
-        gradients, (y, statistics) = eqx.filter_grad(loss, has_aux=True)(model, statistics, jax.random.split(used, len(X)), train)
+        gradients, (y, statistics) = eqx.filter_grad(loss, has_aux=True)(
+            model, statistics, jax.random.split(used, len(X)), train
+        )
         model, outputs = eqx.apply_updates(model, jax.tree.map(lambda g: -RATE * g, gradients)), [*outputs, y]
     found = train_in_torch(names["layer"]), names["layer"].unwrap()
     assert_alike(found, (outputs, (model, {"statistics": statistics, "key": key})))

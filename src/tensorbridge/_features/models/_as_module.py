@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     from ._layer import Layer
 
 
-def as_module(
-    function: Callable[..., Any], params: Any, /, *, state: Any = None, backend: str | None = None
-) -> Layer:
+def as_module(function: Callable[..., Any], params: Any, /, *, state: Any = None, backend: str | None = None) -> Layer:
     """Return a `torch.nn.Module` that computes `function(params, *args, **kwargs)` in JAX or TensorFlow.
 
     Its `unwrap()` returns the current `(params, state)`, as the trees that were given.
