@@ -32,7 +32,7 @@ def llama():
 
 
 def assert_trains_alike(make, loss_of, compile):
-    """`loss_of(model, call, ids, xp)` gives a loss and other values. Returns the model that JAX trained, and its twin."""
+    """`loss_of(model, call, ids, xp)` gives a loss and more. Returns the model that JAX trained, and its twin."""
     model, alone = make(), make()
     f = bridge.as_function(model, "jax")
 

@@ -144,7 +144,8 @@ class _Reading:
         if is_array(x):
             dense = self._fetch([x])[0]
         else:  # `start` leaves numbers and lists as they are
-            has_arrays = _sparse.is_sequence(type(x)) and any(map(is_array, _sparse.unusual_items(x)))
+            kind: Any = type(x)
+            has_arrays = _sparse.is_sequence(kind) and any(map(is_array, _sparse.unusual_items(x)))
             dense = open_view(_nested.map_items(x, self._fetch_item) if has_arrays else x).values()
         flat = dense.ravel()
         if _exactness.is_number(flat.dtype):  # by its bytes, so that -0.0 is stored
