@@ -70,8 +70,9 @@ def test_matplotlib(make):
     def pixels(figure, axes, *artists):
         axes[1].set_title("still an Axes")
         figure.canvas.draw()
+        drawn = np.array(figure.canvas.buffer_rgba())
         plt.close(figure)
-        return np.array(figure.canvas.buffer_rgba())
+        return drawn
 
     assert np.array_equal(pixels(*in_numpy(draw)(make(X))), pixels(*draw(X)))
 

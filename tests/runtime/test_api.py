@@ -92,7 +92,7 @@ def test_converters_pass_for_functions(target):
     defaults = {
         name: p.default for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY
     }
-    unset = dict.fromkeys(["copy", "dtype", "device", "writable", "sync", "literals", "sparse"])
+    unset = dict.fromkeys(["copy", "dtype", "device", "writable", "sync", "literals", "sparse", "part"])
     assert defaults == unset | {"order": "K", "donate": False, "unsupported": "raise"}
     assert function.__name__ == f"to_{target}" and "donate" in function.__doc__
     assert pickle.loads(pickle.dumps(function)) is function

@@ -53,6 +53,12 @@ def test_and_frees_it_with_the_last_holder(target):
         assert eventually(lambda alive=alive: alive() is None)
 
 
+def allocated_blocks():
+    """Without Python's cache of attributes, which keeps up to 4,096 of the names that C code makes for each lookup."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    return sys.getallocatedblocks()
+
+
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_reference_counts_stay_flat(source, target):
     x, odd = make(source, VALUES[:16]), aligned(VALUES[:16], 1)
@@ -70,14 +76,16 @@ def test_reference_counts_stay_flat(source, target):
 
     work(51)
     gc.collect()
-    counts, blocks = [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
+    counts, blocks = [sys.getrefcount(each) for each in watched], allocated_blocks()
     work(5000 if cached else 400)
 
-    def flat():
-        grown = [sys.getrefcount(each) - count for each, count in zip(watched, counts, strict=True)]
-        return max(grown) <= 4 and sys.getallocatedblocks() - blocks < 300
+    def grown():
+        return [sys.getrefcount(each) - count for each, count in zip(watched, counts, strict=True)]
 
-    assert eventually(flat)
+    assert eventually(lambda: max(grown()) <= 4 and allocated_blocks() - blocks < 300), (
+        grown(),
+        allocated_blocks() - blocks,
+    )
 
 
 def test_threads_convert_while_the_cache_is_emptied():

@@ -30,11 +30,15 @@ class Rank(NamedTuple):
     def fill(self, name: str) -> str:
         return name.replace(_PLACEHOLDER, str(self.number))
 
+    def path(self, name: str, folder: Path) -> Path:
+        """As the user wrote it, unless the program has left `folder` since."""
+        return Path(self.fill(name)) if Path.cwd() == folder else folder / self.fill(name)
+
     def path_to_save(self, name: str | None, folder: Path) -> Path | None:
         """None if it is not this process's to save: with no {rank} in a name, they would all write one file."""
         if name is None or (self.number and _PLACEHOLDER not in name):
             return None
-        return _stored.check_writable(folder / self.fill(name))
+        return _stored.check_writable(self.path(name, folder))
 
 
 def from_launcher() -> Rank | None:

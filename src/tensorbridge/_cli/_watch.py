@@ -99,7 +99,7 @@ class _Files:
             rank.path_to_save(name, folder) for name in (parsed.json, parsed.trace, parsed.save_baseline)
         )
         self.known_name = None if parsed.baseline is None else rank.fill(parsed.baseline)
-        self.known = Baseline.load(None if self.known_name is None else folder / self.known_name)
+        self.known = Baseline.load(None if parsed.baseline is None else rank.path(parsed.baseline, folder))
 
     def save(self, report: Report, succeeded: bool) -> bool:
         """Whether every file was written."""

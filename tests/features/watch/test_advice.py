@@ -159,7 +159,8 @@ class TestTorch:
         def entropy(**options):
             return lambda x: torch.distributions.Categorical(logits=x, **options).log_prob(x.argmax())
 
-        self.follow("validate_args=False", entropy(), entropy(validate_args=False))
+        # Not left to the default, which torch.compile turns off for the whole process.
+        self.follow("validate_args=False", entropy(validate_args=True), entropy(validate_args=False))
 
     def test_an_index_with_no_axes(self):
         self.follow("x[i.reshape(1)]", lambda x: x[x.argmax()], lambda x: x[x.argmax().reshape(1)][0])

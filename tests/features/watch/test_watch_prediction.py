@@ -77,7 +77,7 @@ HARMLESS = [
     "y[bridge.to_torch(numbers, device=device)], y[next(iter(bridge.prefetch([numbers], 'torch', device=device)))]",
     "bridge.to_torch(numbers).max().item(), bridge.to_torch(numbers, device='cpu').max().item()",
     "next(iter(bridge.prefetch([host], 'torch'))).max().item()",
-    "with bridge.policy(sync='allow'): fetched = bridge.fetch(y.to(device), to='torch').result()\nfetched.max().item()",
+    "later = bridge.fetch(y.to(device), to='torch'); model(host); later.result().max().item()",
     "bridge.to_torch(y, device='cpu', sync='allow').max().item()",
 ]
 
