@@ -5,7 +5,16 @@ must hold. If each of those lies inside what is held, the conversion is an ordin
 communicates, or needs to know which rank of one framework is which process of another.
 """
 
-from ._conversion import Assembling, Engine, is_split, open_distributed
-from ._hooks import Sharding, sharding_of
+from ._conversion import Assembling, Engine, check_example, is_split, open_distributed
+from ._hooks import Sharding, sharding_of, spans_processes
 
-__all__ = ["Assembling", "Engine", "Sharding", "is_split", "open_distributed", "sharding_of"]
+__all__ = [
+    "Assembling",
+    "Engine",
+    "Sharding",
+    "check_example",
+    "is_split",
+    "open_distributed",
+    "sharding_of",
+    "spans_processes",
+]

@@ -22,7 +22,7 @@ from .._sources._wrappers import framework_array
 from ..backends import _registry
 from . import _boxes
 from ._boxes import Box
-from ._hooks import Sharding, sharding_of
+from ._hooks import Sharding, sharding_of, spans_processes
 
 Held = list[tuple[Box, Any]]
 _SLICED_AS_VIEWS = ("numpy", "torch", "cupy")
@@ -61,6 +61,14 @@ def is_split(request: Request) -> bool:
     return request.options.part is not None or hooks.leaves_process(device)
 
 
+def check_example(example: tuple[Backend, Device | None], device: Device | None) -> None:
+    """With part=, the layout of an example is what was asked for, and `device` must not take its place."""
+    if spans_processes(*example) and not spans_processes(example[0], device):
+        raise InvalidArgumentError(
+            f"the example spans processes, and device={str(device)!r} would give an ordinary array. Leave out device=."
+        )
+
+
 def open_distributed(x: Any, request: Request, engine: Engine) -> Any:
     """What the executor is to run: an `Assembling`, or the job for one piece. None for an ordinary conversion."""
     x = framework_array(x)
@@ -72,7 +80,7 @@ def open_distributed(x: Any, request: Request, engine: Engine) -> Any:
         if owner._tape_hooks().is_symbolic(x):  # the trace decides where it is
             return None
         if source is not None and _keeps_layout(x, source, request):
-            if _obstacles.asks_nothing(options._replace(part=None, order=options.order.replace("C", "K"))):
+            if _obstacles.asks_nothing(options._replace(part=None)):
                 is_plain = request.device is None and options.part is None
                 return None if is_plain else engine.open(x, request.variant(device=None, part=None))
             layout = owner.device_of(x)
@@ -158,6 +166,9 @@ def _from_one_process(x: Any, layout: Device, request: Request, engine: Engine) 
         if part is None:
             engine.warn(_WHICH_PART, RuntimeWarning)
         layout = target.fit(layout, shape, part is not None)
+        is_cut = any(box != _boxes.whole(shape) for box, _ in target.wanted(layout, shape))
+        if is_cut and request.options.copy is None:  # a view of one piece would keep all the others alive
+            request = request.variant(copy=True)
         return Assembling([(_boxes.whole(shape), x)], None, layout, shape, request, engine)
     shape = target.global_shape(layout, shape)
     boxes = [box for box, _ in target.wanted(layout, shape)]

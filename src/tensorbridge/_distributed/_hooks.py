@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from .._core._devices import Device
+from .._core._protocol import Backend
 from ..backends import _registry
 from ._boxes import Box
 
@@ -58,3 +59,9 @@ def sharding_of(x: Any) -> Sharding | None:
     owner = _registry.find(x)
     hooks = None if owner is None else owner._shard_hooks()
     return hooks if hooks is not None and hooks.spans(x) else None
+
+
+def spans_processes(backend: Backend, device: Device | None) -> bool:
+    """Whether `device` is a layout in which other processes hold pieces."""
+    hooks = backend._shard_hooks()
+    return hooks is not None and device is not None and hooks.is_layout(device) and hooks.leaves_process(device)

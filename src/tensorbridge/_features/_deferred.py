@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core._errors import InvalidArgumentError, check_choice
 from .._core._imports import load
-from .._core._options import Unsupported
+from .._core._options import Part, Unsupported
 from .._core._text import type_name
 from .._runtime._compilers import call_uncompiled
 from ._fetch import host_request, start_fetch
@@ -37,6 +37,7 @@ class deferred:
         to: A framework. `function` then gets every array as one of that framework's, on the host.
         max_pending: A call waits for the oldest when more than this many are outstanding.
         unsupported: With "keep", arrays that cannot be converted are passed as they are.
+        part: With "local", `function` gets this process's part of an array that spans processes.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class deferred:
         to: Any = None,
         max_pending: int = 64,
         unsupported: Unsupported = "raise",
+        part: Part | None = None,
     ) -> None:
         if not callable(function):
             raise InvalidArgumentError(f"a {type_name(function)} cannot be deferred. Pass a function, such as print.")
@@ -55,8 +57,10 @@ class deferred:
         if type(max_pending) is not int or max_pending < 1:
             raise InvalidArgumentError(f"max_pending={max_pending!r} is not allowed. Pass a whole number, 1 or more.")
         check_choice("unsupported", unsupported, ("raise", "keep"))
+        check_choice("part", part, (None, "local", "whole"))
         self._function, self._max_pending, self._unsupported = function, max_pending, unsupported
         self._target, self._scalars = host_request("numpy" if to is None else to, unsupported), to is None
+        self._part = part
         self._calls: collections.deque[Fetched[dict[Any, Any]]] = collections.deque()
         self._lock = threading.RLock()  # held in `with` blocks alone, which Ctrl-C cannot leave locked
         self._is_open = self._is_calling = False
@@ -101,7 +105,8 @@ class deferred:
                 raise InvalidArgumentError(
                     "this call might never be made. Put it inside `with tensorbridge.deferred(function) as call:`."
                 )
-            self._calls.append(start_fetch(arguments, self._target, self._scalars, self._unsupported, "deferred"))
+            fetched = start_fetch(arguments, self._target, self._scalars, self._unsupported, "deferred", self._part)
+            self._calls.append(fetched)
             self._call_all_but(self._max_pending)
 
     def _call_all_but(self, most: int) -> None:

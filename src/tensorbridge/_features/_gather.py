@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._core._errors import BridgeError, InvalidArgumentError
@@ -26,16 +28,16 @@ def gather(tree: Any, /, to: Any = "numpy", *, root: int | None = None, **option
     one of them. Uneven shards and pending sums come out right. Other arrays are converted as by `convert_tree`.
 
     Args:
-        tree: An array or a tree. Every process must give the same keys, in any order.
+        tree: An array or a tree. Every process must give the same keys. Strings and integers may come in any order.
         to: The target, as for `convert`.
-        root: The one process that is to get the result, while the others get None. It is torch's rank if the tree has
-            a DTensor, and JAX's `process_index` if it has only JAX's arrays.
+        root: The one process that is to get the result, while the others get None. It is JAX's `process_index` if
+            only JAX's arrays span processes, or if torch has no process group. Otherwise it is torch's rank.
         **options: Those of `convert`, apart from `copy` and `part`.
     """
     if unwanted := {"copy", "part"} & options.keys():
         raise InvalidArgumentError(f"gather always gives a copy of the whole. Leave out {unwanted.pop()}=.")
-    request = request_for(to, {"device": "cpu", "sync": "allow", **options, "copy": True, "part": "whole"})
-    return call_uncompiled(_gather, tree, request.variant(in_tree=True), root)
+    request = request_for(to, {"device": "cpu", "sync": "allow", **options, "copy": True})
+    return call_uncompiled(_gather, tree, request.variant(in_tree=True, part="whole"), root)
 
 
 def _gather(tree: Any, request: Request, root: int | None) -> Any:
@@ -45,8 +47,7 @@ def _gather(tree: Any, request: Request, root: int | None) -> Any:
     is_keeper = root is None or _is_root(root, [_registry.find(leaves[n]) for n in spanning])
     results: dict[int, Any] = {}  # by the id of an array, which may come twice
     failure: Exception | None = None
-    # By path, because the keys of a dict may come in another order on each process.
-    for _, n in sorted((spell(path), n) for n, path in flat.paths() if n in spanning):
+    for _, n in sorted((_spelled_alike(path), n) for n, path in flat.paths() if n in spanning):
         if id(leaves[n]) not in results:
             wanted = request if is_keeper and failure is None else None
             results[id(leaves[n])], problem = _gather_leaf(leaves[n], spanning[n], wanted)
@@ -60,6 +61,18 @@ def _gather(tree: Any, request: Request, root: int | None) -> Any:
     others = [None if n in spanning else x for n, x in enumerate(leaves)]
     converted = _executor.start(others, request, flat.locate, "gather").finish()
     return flat.rebuild([results[id(leaves[n])] if n in spanning else x for n, x in enumerate(converted)])
+
+
+def _is_plain(key: Any) -> bool:
+    return all(map(_is_plain, key)) if isinstance(key, tuple) else isinstance(key, str | int)
+
+
+def _spelled_alike(path: Sequence[Any]) -> str:
+    """What orders the leaves, since the keys of a dict may come in another order on each process.
+
+    It ends before a key such as a Parameter, whose text differs between them. From there on, position decides.
+    """
+    return spell(list(itertools.takewhile(_is_plain, path)))
 
 
 def _gather_leaf(x: Any, hooks: Sharding, request: Request | None) -> tuple[Any, Exception | None]:

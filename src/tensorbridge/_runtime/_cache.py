@@ -25,7 +25,7 @@ from .._core._facts import Facts, SourceState, carrier_of, shared_state
 from .._core._options import Options
 from .._core._protocol import Backend, Capabilities
 from .._core._view import Reader, View
-from .._distributed import is_split
+from .._distributed import check_example, is_split
 from .._native import accelerator
 from .._native._records import Leaf, NativeReader, NativeRecipe
 from .._plan import _rules
@@ -218,5 +218,7 @@ def _parse(to: Any, given: Mapping[str, Any]) -> Request:
     backend, device = _targets.read(to, options.device)
     if device is not None:
         backend.resolve_device(device)
+    if options.part is not None:
+        check_example(_targets.read(to), device)
     _policy.check_environment()
     return Request(backend, device, options._replace(device=None))

@@ -11,7 +11,7 @@ import numpy as np
 from .._core import _copy, _dtypes
 from .._core._devices import Device
 from .._core._dtypes import DType, NDArray
-from .._core._errors import LossyConversionError
+from .._core._errors import LossyConversionError, UnsupportedArrayError
 from .._core._hooks import FastRead
 from .._core._protocol import ArrayInfo, Backend, Capabilities
 from .._core._view import Reader, View, reraise
@@ -142,6 +142,12 @@ def open_stack(reader_of: ItemReader, x: Any, target: Backend | None = None, rou
         if reader is None:
             return item
         is_own = reader.owned and reader.backend is target
+        shards = reader.backend._shard_hooks() if is_own and tape is not None else None
+        if shards is not None and shards.spans(item) and reader.open(item).info.traced:
+            raise UnsupportedArrayError(
+                "stacking arrays that span processes may communicate. Use their framework's own stack on every "
+                "process, or convert_tree to keep them apart."
+            )
         if is_own and tape is not None and tape.is_differentiated(item) and reader.peek(item) is not None:
             followed.append(item)
             return item

@@ -173,11 +173,11 @@ def test_shard_by_shard_is_exact_or_refused(layout):
         for source, example, is_possible in directions:
             if not is_possible:
                 with pytest.raises(bridge.UnsupportedArrayError, match="Reshard"):
-                    bridge.convert(source, example)
+                    alone(bridge.convert, source, example)
             elif example is tensor:
-                assert torch.equal(bridge.convert(source, example).to_local(), tensor.to_local())
+                assert torch.equal(alone(bridge.convert, source, example).to_local(), tensor.to_local())
             else:
-                shards = bridge.convert(source, example).addressable_shards
+                shards = alone(bridge.convert, source, example).addressable_shards
                 assert all(np.array_equal(shard.data, VALUES[shard.index]) for shard in shards)
 
 
@@ -359,9 +359,75 @@ def test_one_gathered_leaf_lives_at_a_time(monkeypatch):
     assert alive == [0, 0, 0] and all(np.array_equal(x, VALUES) for x in results)
 
 
-def test_accepts_works_on_the_local_part():
+def test_gather_with_parameters_as_keys():
+    """Their text shows this rank's values, which here sort the other way on the next."""
+    keys = [DTensor.from_local(torch.tensor([float(n if RANK % 2 else 3 - n)]), LINE, [Shard(0)]) for n in range(4)]
+    state = {key: {"mean": in_torch(LINE, [Shard(0)], VALUES + n)} for n, key in enumerate(keys)}
+    for n, each in enumerate(bridge.gather(state).values()):
+        assert np.array_equal(each["mean"], VALUES + n)
+
+
+def test_gather_of_an_array_that_a_process_does_not_hold():
+    on_first = NamedSharding(Mesh(np.array(DEVICES_BY_RANK[0]), ("x",)), P())
+    pieces = [jax.device_put(VALUES, device) for device in on_first.addressable_devices]
+    some = jax.make_array_from_single_device_arrays(VALUES.shape, on_first, pieces, dtype=VALUES.dtype)
+    with pytest.raises(bridge.UnsupportedArrayError, match="no device") if RANK else contextlib.nullcontext():
+        assert np.array_equal(bridge.gather({"a": some, "b": in_jax(BY_ROWS)})["b"], VALUES)
+    assert_global(in_jax(BY_ROWS))
+
+
+def test_accepts_takes_whole_arrays():
+    double = bridge.accepts("numpy")(lambda x: 2 * x)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        for x in (in_jax(BY_ROWS), in_torch(LINE, [Shard(0)])):
-            assert_global(alone(bridge.accepts("numpy", part="local")(np.negative), x), -VALUES)
-        assert_global(alone(bridge.accepts("numpy")(np.negative), in_torch(LINE, [Replicate()])), -VALUES)
+        assert_global(alone(double, in_torch(LINE, [Replicate()])), 2 * VALUES)
+        weight = in_torch(LINE, [Replicate()]).requires_grad_()
+        bridge.accepts("jax", grad=True)(jnp.square)(weight).sum().backward()
+        assert_global(weight.grad, 2 * VALUES)
+    assert bridge.fetch(jax.jit(lambda x: double(x.sum()))(in_jax(BY_ROWS))).result() == 2 * VALUES.sum()
+    with pytest.raises(bridge.InvalidArgumentError, match="Leave out part="):
+        bridge.accepts("numpy", part="local")(np.negative)
+
+
+def test_a_list_of_dtensors_is_not_stacked():
+    items = [in_torch(LINE, [Shard(0)]), in_torch(LINE, [Shard(1)])]
+    for call in (bridge.convert, bridge.explain):
+        with pytest.raises(bridge.UnsupportedArrayError, match="may communicate"):
+            alone(call, items, "torch")
+
+
+def test_a_piece_does_not_keep_the_whole_alive():
+    whole, example = torch.tensor(VALUES), in_torch(LINE, [Shard(0)])
+    piece = bridge.convert(whole, example, part="whole").to_local()
+    assert piece.untyped_storage().nbytes() < VALUES.nbytes and not bridge.shares_memory(piece, whole)
+    assert bridge.shares_memory(bridge.convert(whole, example, part="whole", copy=False), whole)
+
+
+def test_a_random_key_is_restored():
+    example = jax.jit(jax.random.key, out_shardings=REPLICATED)(0)
+    key = alone(bridge.convert_tree, {"key": jax.random.key(7)}, {"key": example}, part="whole")["key"]
+    assert key.sharding == example.sharding and bridge.describe(key).local_shape == ()
+    assert_global(jax.random.key_data(key), np.uint32([0, 7]))
+    assert bridge.gather(key, "jax") == jax.random.key(7)
+
+
+def test_a_target_that_would_be_silently_local_is_refused():
+    for example in (in_jax(BY_ROWS), in_torch(LINE, [Shard(0)])):
+        with pytest.raises(bridge.InvalidArgumentError, match="Leave out device="):
+            bridge.convert(my_part(BY_ROWS), example, part="local", device="cpu")
+    elsewhere = DEVICES_BY_RANK[(RANK + 1) % COUNT][0]
+    for device in (elsewhere, jax.sharding.SingleDeviceSharding(elsewhere)):
+        with pytest.raises(bridge.DeviceError, match="another process"):
+            bridge.to_jax(VALUES, device=device)
+
+
+def test_the_local_part_is_written_reordered_and_deferred():
+    x, seen = in_torch(LINE, [Shard(0)], 0 * VALUES), []
+    with pytest.raises(bridge.BridgeError, match='part="local"'):
+        bridge.copy_into(x, VALUES)
+    bridge.copy_into(bridge.to_torch(x, part="local"), my_part(BY_ROWS))
+    assert_global(x)
+    assert alone(bridge.to_torch, x.t(), order="C").to_local().is_contiguous()
+    with bridge.deferred(seen.append, part="local") as log:
+        log(x)
+    assert np.array_equal(seen[0], my_part(BY_ROWS))

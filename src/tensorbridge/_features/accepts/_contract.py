@@ -126,6 +126,11 @@ class Contract:
             problem = f"{set(clash).pop()!r} is both ignored and used. Take it out of ignore="
         elif clash := self.arrays & self.inplace:
             problem = f"a write to {set(clash).pop()!r} would be lost if it came as a list. Take it out of arrays="
+        elif self.options.get("part") is not None:
+            problem = (
+                "it cannot know how a result of local parts is split, or sum their gradients. Leave out part=, and "
+                'convert the arguments and results yourself, with part="local"'
+            )
         elif inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             problem = "it is a generator. Decorate the function that computes each item"
         elif self.is_differentiable and (self.is_coroutine or self.inplace):

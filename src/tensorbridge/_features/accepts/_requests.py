@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._core._dtypes import DType
+from ..._distributed import spans_processes
 from ..._runtime._cache import Request, request_at
 from ..._runtime._targets import Target
 from ...backends import _registry
@@ -58,11 +59,8 @@ class Requests:
         return Requests, (self._backend, self.literal_options)
 
     def _part_at(self, home: Target) -> str | None:
-        """Results are whole or local as the arguments were."""
-        backend, device = home
-        hooks = backend._shard_hooks()
-        spans = hooks is not None and device is not None and hooks.is_layout(device) and hooks.leaves_process(device)
-        return self.options.get("part", "whole" if spans else None)
+        """The function got whole arrays, so its results are whole too."""
+        return "whole" if spans_processes(*home) else None
 
     @_once
     def for_arguments(self, overrides: Overrides = ()) -> Request:
@@ -95,7 +93,9 @@ class Requests:
     def for_derivatives(self, home: Target, dtype: DType | None) -> Request:
         """They are ours alone, so they are given away."""
         writable = home[0].capabilities().access != "immutable" or None
-        return request_at(home, {"sync": "allow", "donate": True, "writable": writable, "dtype": dtype})
+        return request_at(
+            home, {"sync": "allow", "donate": True, "writable": writable, "dtype": dtype, "part": self._part_at(home)}
+        )
 
     @_once
     def for_graph(self, to: str, donate: bool) -> Request:

@@ -13,6 +13,7 @@ from ..._core._errors import GradientError, InvalidArgumentError, UnsupportedArr
 from ..._core._protocol import ArrayInfo
 from ..._core._text import type_name
 from ..._core._view import View
+from ..._distributed import sharding_of
 from ..._runtime import _executor
 from ..._runtime._cache import Request, request_at
 from ..._sources import is_array, open_view, reader_of
@@ -82,6 +83,8 @@ def _open(x: Any) -> View:
     view = open_view(x) if reader_of(x).owned or has_memory else None
     if view is None or view.info.fresh:
         problem = "it has no memory of its own that we can write to. Use its library's assignment"
+    elif sharding_of(x) is not None and view.backend.capabilities().access != "immutable":
+        problem = 'it spans processes. Write this process\'s part into to_torch(x, part="local"), which shares'
     elif view.info.refusal is not None or view.state.loss:
         problem = "it is not a plain dense array. Write into its values, or use its library's assignment"
     elif view.info.access == "autograd" and view.backend._tape_hooks().is_differentiated(view.array):

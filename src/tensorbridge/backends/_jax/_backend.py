@@ -15,7 +15,7 @@ from ..._core import _dlpack, _dtypes, _layout, _memory
 from ..._core._autodiff import Autodiff
 from ..._core._devices import CPU, Device, no_such_device
 from ..._core._dtypes import DType, NDArray
-from ..._core._errors import UnsupportedArrayError, UnsupportedDtypeError, unholdable
+from ..._core._errors import DeviceError, UnsupportedArrayError, UnsupportedDtypeError, unholdable
 from ..._core._hooks import Blocker, FastRead, FastReader, TreeNode, TypeTraits, checked
 from ..._core._imports import load
 from ..._core._protocol import ArrayInfo, Backend, Capabilities, refusal
@@ -95,6 +95,12 @@ def _is_dense_array(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
+def _check_local(devices: set[Any]) -> None:
+    first, *others = devices
+    if not others and first.process_index != first.client.process_index():
+        raise DeviceError(f"{first!r} belongs to another process. Pass one of jax.local_devices().")
+
+
 def _cast(x: Any, dtype: DType) -> Any:
     return jnp.array(x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x, dtype=dtype, copy=True)
 
@@ -161,8 +167,8 @@ class JaxBackend(Backend):
         return checked(_read_finished, checks, "immutable", memoryview)
 
     def is_ready(self, x: Any) -> bool:
-        # is_ready() on a deleted array crashes the interpreter.
-        return not _is_dense_array(x) or x.is_deleted() or x.is_ready()
+        # is_ready() on a deleted array crashes the interpreter, and a random key does not have it.
+        return not _is_dense_array(x) or x.is_deleted() or not hasattr(x, "is_ready") or x.is_ready()
 
     def wait(self, x: Any) -> None:
         if _is_dense_array(x):
@@ -177,8 +183,12 @@ class JaxBackend(Backend):
 
     def parse_device(self, device: Any) -> Device | None:
         if isinstance(device, jax.sharding.Sharding):
+            _check_local(device.device_set)
             return as_destination(placement(device))
-        return neutral(device) if isinstance(device, jax.Device) else None
+        if isinstance(device, jax.Device):
+            _check_local({device})
+            return neutral(device)
+        return None
 
     def resolve_device(self, device: Device | None) -> Device:
         if device is None:

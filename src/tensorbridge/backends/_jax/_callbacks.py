@@ -46,7 +46,9 @@ def _by_the_host(operation: StagedOperation, specs: Sequence[Spec], *operands: A
     def callback(*arrays: Any) -> list[Any]:
         return operation.run_in_graph(list(map(np.array if keeps else np.asarray, arrays)), specs, "numpy", not keeps)
 
-    return jax.pure_callback(callback, _described(specs), *operands)
+    results = jax.pure_callback(callback, _described(specs), *operands)
+    # A callback's result that is also the program's would be right on the first device only, and zero on the others.
+    return getattr(jax.lax, "optimization_barrier", list)(results)
 
 
 def _on_host_buffers(operation: StagedOperation, specs: Sequence[Spec], *operands: Any) -> Any:

@@ -138,6 +138,8 @@ def _same(x: Any) -> Any:
 
 def replicate(x: Any) -> Any:
     sharding = x.sharding
+    if not sharding.addressable_devices:
+        raise UnsupportedArrayError("this process has no device in the sharding. Gather only on those that have one.")
     if _is_pending(sharding):
         x = jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
     elif not sharding.is_fully_replicated:
