@@ -96,3 +96,9 @@ def test_sharded_arguments_under_jit(kind):
     with jax.set_mesh(mesh):
         ours, theirs = (jax.grad(f, (0, 1)) for f in (bridge.accepts("torch", grad=True)(loss), loss))
         bridge.testing.assert_close(jax.jit(ours)(w, x), jax.jit(theirs)(w, x))
+
+
+def test_a_result_of_the_program_is_right_on_every_device():
+    x = jax.device_put(X, NamedSharding(MESH, P("x")))
+    y = jax.jit(lambda x: bridge.accepts("numpy")(lambda total: 2 * total)(x.sum()))(x)
+    assert [shard.data for shard in y.addressable_shards] == [2 * X.sum()] * len(y.addressable_shards)

@@ -157,7 +157,8 @@ def _from_one_process(x: Any, layout: Device, request: Request, engine: Engine) 
             "a sparse array cannot be split over devices. Make it dense first, with to_numpy(x, sparse=False)."
         )
     view, part, target = request.reader_for(x).open(x), request.options.part, request.backend._shard_hooks()
-    if view.info.refusal is not None:
+    is_own_key = view.backend is request.backend and view.info.traced and view.info.dtype.kind == "V"
+    if view.info.refusal is not None and not is_own_key:
         raise view.info.refusal
     shape = view.info.shape
     if view.host is not None and view.backend is not request.backend and not isinstance(x, np.ndarray):

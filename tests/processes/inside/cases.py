@@ -409,6 +409,10 @@ def test_a_random_key_is_restored():
     assert key.sharding == example.sharding and bridge.describe(key).local_shape == ()
     assert_global(jax.random.key_data(key), np.uint32([0, 7]))
     assert bridge.gather(key, "jax") == jax.random.key(7)
+    keys = jax.random.split(jax.random.key(7), 8)
+    split = alone(bridge.to_jax, keys, device=BY_ROWS, part="whole")
+    assert_global(jax.random.key_data(split), np.asarray(jax.random.key_data(keys)))
+    assert all(bridge.gather(split, "jax") == keys)
 
 
 def test_a_target_that_would_be_silently_local_is_refused():
