@@ -9,7 +9,7 @@ import torch
 
 import tensorbridge as bridge
 
-LENGTH, WALKERS, CAPACITY, STEPS, DISCOUNT = 6, 16, 512, 300, 0.9
+LENGTH, WALKERS, CAPACITY, STEPS, DISCOUNT = 6, 16, 512, 600, 0.9
 
 
 @jax.jit
@@ -19,7 +19,7 @@ def act_and_step(weights, places, key):
     seen = jax.nn.one_hot(places, LENGTH, dtype=jnp.uint8)
     greedy = (seen @ weights["weight"].T + weights["bias"]).argmax(1)
     action = jnp.where(
-        jax.random.bernoulli(explore, 0.5, (WALKERS,)), jax.random.randint(choice, (WALKERS,), 0, 2), greedy
+        jax.random.bernoulli(explore, 0.9, (WALKERS,)), jax.random.randint(choice, (WALKERS,), 0, 2), greedy
     )
     reached = jnp.clip(places + 2 * action - 1, 0, LENGTH - 1)
     done = reached == LENGTH - 1
@@ -54,7 +54,7 @@ def send_weights(policy, weights):
 def train(store=store, send_weights=send_weights):
     torch.manual_seed(0)
     policy = torch.nn.Linear(LENGTH, 2)
-    optimizer = torch.optim.Adam(policy.parameters(), 0.03)
+    optimizer = torch.optim.SGD(policy.parameters(), 0.5)
     replay = {
         "seen": torch.zeros(CAPACITY, LENGTH),
         "action": torch.zeros(CAPACITY, dtype=torch.int64),

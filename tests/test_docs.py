@@ -39,16 +39,19 @@ def test_a_wrong_output_is_noticed(tmp_path):
     assert "page.md:1 prints" in run_python(RUN_PAGES, arguments=[page], status=1).stderr
 
 
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+
+
 def anchors(page):
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
-    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
     return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
 
 @pytest.mark.once
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / path if path else page
         assert target.is_file(), f"there is no {path}"
         if anchor and not anchor.startswith("tensorbridge."):  # the site's build checks those of the reference

@@ -89,11 +89,11 @@ def test_each_device_replays_its_own_random_numbers():
         np.testing.assert_allclose(second, 2 * y, rtol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"] if hasattr(jax, "set_mesh") else [])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"] if hasattr(jax, "set_mesh") else [None])
 def test_sharded_arguments_under_jit(kind):
-    mesh = Mesh(MESH.devices, ("x",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    mesh = Mesh(MESH.devices, ("x",), axis_types=(getattr(jax.sharding.AxisType, kind),)) if kind else MESH
     w, x = jax.device_put((W, X), (NamedSharding(mesh, P()), NamedSharding(mesh, P("x"))))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh) if kind else mesh:
         ours, theirs = (jax.grad(f, (0, 1)) for f in (bridge.accepts("torch", grad=True)(loss), loss))
         bridge.testing.assert_close(jax.jit(ours)(w, x), jax.jit(theirs)(w, x))
 

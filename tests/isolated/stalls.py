@@ -154,7 +154,7 @@ INSIDE_OPERATORS = {
     "unique": lambda x: x.unique(),
     "masked_select": lambda x: x.masked_select(x > 1),
     "repeat": lambda x: x.repeat_interleave(x.long()),
-    "equal": lambda x: torch.equal(x, x),
+    "equal": lambda x: torch.equal(x, x + 0),
     "size": lambda x: torch.arange(x[2].long()),
 }
 HARMLESS = [

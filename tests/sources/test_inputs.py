@@ -264,16 +264,14 @@ def test_a_keras_variable_is_its_backends_array():
 
 @needs("torch")
 @pytest.mark.once
-def test_a_distributed_tensor_names_the_call_to_make():
+def test_a_distributed_tensor_that_is_all_here_converts():
     run_python(r"""
-        import pytest, torch, torch.distributed as dist, tensorbridge as bridge
+        import torch, torch.distributed as dist, tensorbridge as bridge
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         from torch.testing._internal.distributed.fake_pg import FakeStore
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
         x = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
-        with pytest.raises(bridge.UnsupportedArrayError, match=r"Call x.full_tensor\(\) first"):
-            bridge.to_numpy(x)
-        assert bridge.to_numpy(x.full_tensor()).tolist() == [1, 1]
+        assert bridge.to_numpy(x).tolist() == [1, 1]
     """)
 
 
