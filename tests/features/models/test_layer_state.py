@@ -104,3 +104,108 @@ def test_pickles_of_each_format_unwrap():
     assert first.unwrap()[0].tolist() == [2, 3]
     params, state = second.unwrap()
     assert params.tolist() == [2, 3] and state["step"] == 4 and state["key"] == jax.random.key(7)
+
+
+def checkpointed(layer, reentrant):
+    x = torch.tensor(X, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(lambda x: layer(x).square(), x, use_reentrant=reentrant).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("to", among("jax", "tensorflow"))
+def test_a_checkpoint_is_refused_only_if_the_result_depends_on_a_counter(to, reentrant):
+    def layer(scale):
+        def function(w, state, x):
+            return w * x * scale(state["step"]), {"step": state["step"] + 1}
+
+        return bridge.as_module(function, make(to, np.float32(2)), state={"step": 0})
+
+    assert_close(checkpointed(layer(lambda step: 1), reentrant), 8 * X)
+    for scale in (lambda step: step, lambda step: min(step, 1)):
+        with pytest.raises(bridge.GradientError, match="'step' has moved on"):
+            checkpointed(layer(scale), reentrant)
+
+
+@needs("tensorflow", "keras")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_not_draw_again_from_the_seed_of_keras(reentrant):
+    import keras
+
+    model = keras.Sequential([keras.Input(()), keras.layers.Dropout(0.5, seed=0)])
+    state = model.non_trainable_variables
+    layer = bridge.as_module(lambda p, s, x, train: model.stateless_call(p, s, x, training=train), [], state=state)
+    with pytest.raises(bridge.GradientError, match="has moved on"):
+        checkpointed(layer, reentrant)
+    assert_close(checkpointed(layer.eval(), reentrant), 2 * X)
+
+
+@needs("jax")
+@pytest.mark.parametrize("jitted", [False, True])
+def test_the_state_has_no_part_in_the_gradient(jitted):
+    def function(w, state, x):
+        return (w * x).sum(), {"std": 0.9 * state["std"] + 0.1 * (w * x).std()}
+
+    layer = bridge.as_module(jax.jit(function) if jitted else function, jnp.ones(2), state={"std": jnp.ones(())})
+    layer(torch.ones(2)).backward()
+    assert layer.params.grad.tolist() == [1, 1]
+
+
+def summing(to, **more):
+    def function(w, state, x, train):
+        moved = {name: value + (x if name == "total" else 1) for name, value in state.items()}
+        return w * x * x + state["total"], moved if train else state
+
+    return bridge.as_module(function, make(to, np.float32(2)), state={"total": make(to, np.float32(1)), **more})
+
+
+@pytest.mark.parametrize("to", among("jax", "tensorflow"))
+def test_state_moves_once_under_torch_func(to):
+    func = torch.func
+    for derive, expected in ((func.grad, 12), (func.jacrev, 12), (func.jacfwd, 12), (func.hessian, 4)):
+        layer = summing(to, step=0)
+        assert derive(layer)(torch.tensor(3.0)) == expected
+        assert (layer.total.item(), layer.step.item(), layer(torch.tensor(0.0)).item()) == (4, 1, 4)
+
+
+@pytest.mark.parametrize("to", among("jax", "tensorflow"))
+def test_under_vmap_the_rows_must_agree_on_the_state(to):
+    layer, x, func = summing(to, step=0), torch.tensor(X), torch.func
+    with pytest.raises(bridge.UnsupportedArrayError, match=r"'total'.*differs between the rows"):
+        func.vmap(layer)(x)
+    assert_close(func.vmap(layer.eval())(x), 2 * X * X + 1)
+    assert_close(func.vmap(func.vmap(func.grad(layer)))(x.view(4, 8)), 4 * X.reshape(4, 8))
+    assert (layer.total, layer.step) == (1, 0)
+    func.vmap(layer.train())(torch.ones(3))
+    assert (layer.total, layer.step) == (2, 1)
+
+
+@pytest.mark.parametrize("to", among("jax", "tensorflow"))
+def test_mapped_buffers_each_move_on(to):
+    layer, x, totals, func = summing(to), torch.tensor(X), torch.zeros(32), torch.func
+    found = func.vmap(func.grad(lambda x, total: func.functional_call(layer, {"total": total}, x)))(x, totals)
+    assert_close([found, totals, layer.total], [4 * X, X, np.float32(1)])
+    with pytest.raises(bridge.UnsupportedArrayError, match="Start it as an array"):
+        func.vmap(lambda step: func.functional_call(summing(to, step=0), {"step": step}, x[0]))(torch.arange(2))
+
+
+@needs("jax")
+def test_a_key_moves_on_under_torch_func():
+    w, state, x = jnp.float32(2), {"key": jax.random.key(0)}, torch.tensor(X)
+    layer = bridge.as_module(dropout, w, state=state)
+    for _ in range(2):
+        expected, state = dropout(w, state, X)
+        assert_close(torch.func.vmap(torch.func.grad(lambda x: layer(x).sum()))(x.expand(2, -1))[1], expected / X)
+
+
+@needs("tensorflow", "keras")
+@pytest.mark.filterwarnings("error:.*reads variables")
+def test_a_function_that_reads_the_original_variables_is_warned_of():
+    import keras
+
+    model, x = keras.Sequential([keras.Input((32,)), keras.layers.Dense(1)]), torch.tensor(X[None])
+    bridge.as_module(lambda p, x: model.stateless_call(p, [], x)[0], model.trainable_variables)(x)
+    layer = bridge.as_module(lambda p, x: model(x), model.trainable_variables)
+    with pytest.warns(UserWarning, match="reads variables.*stateless_call"):
+        layer(x)
+    layer(x)

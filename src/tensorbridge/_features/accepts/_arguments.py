@@ -9,9 +9,11 @@ import numpy as np
 
 from ..._core._errors import BridgeError
 from ..._runtime._executor import ATOMS
+from ..._runtime._sites import warn_once
 from ..._sources import is_array, reader_of
 from ...backends import _registry
-from ..trees._tree import FlatTree
+from ..trees._tree import FlatTree, spell
+from . import _writes
 from ._contract import Contract, Role, is_literal
 
 Key = int | str  # an argument's position, or its keyword
@@ -48,7 +50,7 @@ class Arguments:
         self.found: list[Any] = []
         self.places: list[Place] = []
         self.literals: set[int] = set()
-        self._trees: dict[Key, FlatTree] = {}  # of the containers that hold arrays
+        self.trees: dict[Key, FlatTree] = {}  # of the containers that hold arrays
         roles = contract.roles
         given: Iterable[tuple[Any, Any]] = (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args)
         for key, value in given:
@@ -71,10 +73,10 @@ class Arguments:
         for n, leaf in enumerate(tree.leaves):
             kind = type(leaf)
             if kind in _array_types or (kind not in ATOMS and (_is_array(leaf) or _has_own_protocol(leaf))):
-                self._trees[key] = tree
+                self.trees[key] = tree
                 self.found.append(leaf)
                 self.places.append((key, n))
-        if key not in self._trees and len(tree.leaves) == 1 and tree.leaves[0] is value:
+        if key not in self.trees and len(tree.leaves) == 1 and tree.leaves[0] is value:
             self.learn_untouched([type(value)])
 
     def learn_untouched(self, kinds: Sequence[type]) -> None:
@@ -84,7 +86,7 @@ class Arguments:
 
     def is_whole(self, key: Key) -> bool:
         """Whether what was found in this argument is the argument itself, and not something inside it."""
-        return key not in self._trees
+        return key not in self.trees
 
     def locate(self, error: BridgeError, n: int) -> BridgeError:
         """`error`, as about what was found `n`th."""
@@ -92,7 +94,7 @@ class Arguments:
 
     def path(self, key: Key, position: int) -> str:
         """Where a leaf is within its argument."""
-        return self._trees[key].path(position) if key in self._trees else ""
+        return self.trees[key].path(position) if key in self.trees else ""
 
     def describe(self, key: Key, position: int) -> str:
         return self.contract.name_of(key) + self.path(key, position)
@@ -100,12 +102,35 @@ class Arguments:
     def replace(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `arrays` in the places of what was found."""
         args, kwargs = list(self.args), dict(self.kwargs)
-        leaves = {key: list(tree.leaves) for key, tree in self._trees.items()} if self._trees else {}
-        for n, (key, position) in enumerate(self.places):
-            if key in leaves:
-                leaves[key][position] = arrays[n]
-            else:
+        leaves = self._leaves_with(arrays) if self.trees else {}
+        for n, (key, _) in enumerate(self.places):
+            if key not in leaves:
                 (args if type(key) is int else kwargs)[key] = arrays[n]  # type: ignore[index]
         for key in leaves:
-            (args if type(key) is int else kwargs)[key] = self._trees[key].rebuild(leaves[key])  # type: ignore[index]
+            (args if type(key) is int else kwargs)[key] = self.trees[key].rebuild(leaves[key])  # type: ignore[index]
         return args, kwargs
+
+    def warn_of_writes(self, arrays: Sequence[Any], args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """After a call with what `replace` gave. A write is no error: it may be meant for the function alone."""
+        contract = self.contract
+        if contract.has_warned_of_write:
+            return
+        for key, leaves in self._leaves_with(arrays).items():
+            given = args[key] if isinstance(key, int) else kwargs[key]
+            path = _writes.find_lost(self.trees[key], leaves, given, result, contract.backend)
+            if path is not None and contract.name_of(key) not in contract.inplace:
+                warn_once(
+                    f"{contract.name} changed {contract.name_of(key)}{spell(path)}, but it has a converted copy of "
+                    "that container, so its caller will not see the change. Return the container and use that. If the "
+                    "change is only for the function, make it in a copy, such as dict(batch).",
+                    UserWarning,
+                )
+                contract.has_warned_of_write = True
+                return
+
+    def _leaves_with(self, arrays: Sequence[Any]) -> dict[Key, list[Any]]:
+        leaves = {key: list(tree.leaves) for key, tree in self.trees.items()}
+        for x, (key, position) in zip(arrays, self.places, strict=True):
+            if key in leaves:
+                leaves[key][position] = x
+        return leaves

@@ -184,10 +184,20 @@ class Call:
             }
             self._lent_trees = [(key, tree, FlatTree(tree).leaves_by_path()) for key, tree in given if key in lent]
         try:
-            return (function or self.contract.function)(*args, **kwargs)
+            result = (function or self.contract.function)(*args, **kwargs)
         except RuntimeError as error:
             self.contract.advise(error, arrays)
             raise
+        if function is None and self._arguments.trees:
+            if self.contract.is_coroutine:
+                return self._awaited(result, arrays, args, kwargs)
+            self._arguments.warn_of_writes(arrays, args, kwargs, result)
+        return result
+
+    async def _awaited(self, pending: Any, arrays: Sequence[Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = await pending
+        self._arguments.warn_of_writes(arrays, args, kwargs, result)
+        return result
 
     def _refuse_assignments(self) -> None:
         """The function got a copy of each container, so the caller would never see what was assigned to one."""

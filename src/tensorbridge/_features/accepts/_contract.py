@@ -59,6 +59,8 @@ class Contract:
     is_seeded = False  # its arguments decide what it draws
     without_samples = "Declare them with @accepts(..., result_shapes=...)"
 
+    has_warned_of_write = False
+
     def __init__(
         self,
         function: Callable[..., Any],

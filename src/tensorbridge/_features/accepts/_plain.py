@@ -133,4 +133,6 @@ def call(arguments: Arguments) -> Any:
     finally:
         for _, x in lent.values():
             (_owners.get(type(x)) or _find_owner(x)).note_written(x)  # type: ignore[union-attr]
+    if arguments.trees:
+        arguments.warn_of_writes(arrays, args, kwargs, result)
     return _results.convert(contract, home, result, lent, arguments)

@@ -8,23 +8,26 @@ import inspect
 import pickle
 import re
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..._core._errors import BridgeError, GradientError, InvalidArgumentError
+from ..._core._errors import BridgeError, InvalidArgumentError, UnsupportedArrayError
 from ..._core._imports import load
 from ..._runtime import _compilers
 from ..._runtime._api import convert
 from ..._runtime._executor import ATOMS
-from ..._sources import is_array
+from ..._runtime._sites import warn_once
+from ..._sources import _wrappers, is_array
 from ...backends import _registry
-from ...backends._torch import _modules
+from ...backends._torch import _modules, _transformed
 from ..accepts._accepts import accepts
 from ..trees._containers import open_container
 from ..trees._convert_tree import convert_tree
 from ..trees._tree import FlatTree
+from . import _layer_state
 
 _PICKLE_VERSION = 2  # in 1, a slot never stood for a key or a number
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -41,6 +44,10 @@ class _Slot:
 
     def copy_of(self, tensor: Any) -> Any:
         if self.is_number:
+            if _transformed.is_mapped(tensor):
+                raise UnsupportedArrayError(
+                    f"the state {'.'.join(self.path)!r} is a number, which vmap cannot map. Start it as an array."
+                )
             return tensor.item()
         return tensor.to(torch.uint32) if self.is_uint32 else tensor.detach().clone()
 
@@ -70,6 +77,8 @@ class Layer(torch.nn.Module):
         super().__init__()
         self._function: Any = None  # no leaf may take this name
         self._function = _Function(function, backend, self._adopt_params(params), self._adopt_state(state))
+        if backend == "tensorflow":
+            self._function.originals = [_wrappers.framework_array(x) for x in FlatTree(params).leaves]
 
     def _adopt_params(self, params: Any) -> Any:
         """Copy the arrays into this module, and give the tree with a slot in the place of each."""
@@ -155,7 +164,7 @@ class Layer(torch.nn.Module):
             if (metadata.get("version") or 1) < 2:
                 state_dict.setdefault(prefix + name, x)
             if isinstance(saved := state_dict.get(prefix + name), torch.Tensor):
-                _make_room(x, saved)
+                _layer_state.make_room(x, saved)
         super()._load_from_state_dict(state_dict, prefix, metadata, *more, **named)
 
     def extra_repr(self) -> str:
@@ -185,18 +194,22 @@ class _Skeleton:
 
 
 class _Function:
-    """All of a layer but its tensors. It never changes, so copies of the layer share it."""
+    """All of a layer but its tensors. Copies of the layer share it."""
 
     def __init__(self, function: Callable[..., Any], backend: str, params: Any, state: Any) -> None:
         self._function, self._backend = function, backend
         self._params, self._state = _Skeleton(params), None if state is None else _Skeleton(state)
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._mode_argument = _mode_argument(function, 1 if state is None else 2)
+        self.originals: list[Any] = []  # what TensorFlow's parameters were copied from, until the first call
+        # Each layer's integers, as they were before its latest call.
+        self._earlier: weakref.WeakKeyDictionary[Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
         def run(params: dict[str, Any], state: dict[str, Any], args: Any, kwargs: Any) -> Any:
+            call = self._call_and_watch if self.originals else function
             if self._state is None:
-                return function(self._params.filled(params), *args, **kwargs), {}
-            found = function(self._params.filled(params), self._state.filled(state), *args, **kwargs)
+                return call(self._params.filled(params), *args, **kwargs), {}
+            found = call(self._params.filled(params), self._state.filled(state), *args, **kwargs)
             if not isinstance(found, tuple) or len(found) != 2:
                 raise InvalidArgumentError(f"{self._name} was given state=, so it must return (result, state).")
             return found[0], self._flat_state(found[1], state)
@@ -207,6 +220,21 @@ class _Function:
 
     def __repr__(self) -> str:
         return f"{self._name}, in {self._backend}"
+
+    def _call_and_watch(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Warn if the function reads the variables themselves, whose copies would then never be trained."""
+        originals, self.originals = self.originals, []
+        if (watcher := load("...backends._tensorflow._autodiff", __package__).variable_watcher()) is None:
+            return self._function(*args, **kwargs)
+        with watcher:
+            found = self._function(*args, **kwargs)
+        if not set(map(id, originals)).isdisjoint(map(id, watcher.watched_variables())):
+            warn_once(
+                f"{self._name} reads variables that as_module has copied, so the copies get no gradient from that. "
+                "Compute with its first argument instead, as with Keras's model.stateless_call(params, state, x).",
+                UserWarning,
+            )
+        return found
 
     def _flat_state(self, returned: Any, given: dict[str, Any]) -> dict[str, Any]:
         assert self._state is not None
@@ -257,24 +285,22 @@ class _Function:
         if self._state is None:
             return self._run(params, {}, args, kwargs)[0]
         buffers = self._state.tensors_of(layer)
-        # Copies, as a derivative needs them as they were.
-        result, state = self._run(params, self._state.copies_of(buffers), args, kwargs)
+
+        def run(tensors: dict[str, Any]) -> Any:
+            assert self._state is not None
+            return self._run(
+                params, self._state.copies_of(tensors), args, kwargs
+            )  # a derivative needs them as they were
+
+        result, state = run(buffers)
         state = {name: _as_tensor(x) for name, x in state.items()}
         if _modules.is_in_backward_pass():
-            self._refuse_other_draws(buffers, state)
-        for name, x in buffers.items():
-            _make_room(x, state[name])
-            x.detach().copy_(state[name])
+            earlier = self._earlier.get(layer, {})
+            _layer_state.refuse_other_draws(self._name, buffers, earlier, state, result, lambda x: run(x)[0])
+        elif not _transformed.is_transforming():
+            self._earlier[layer] = {name: x.clone() for name, x in _layer_state.integers_of(buffers).items()}
+        _layer_state.store(self._name, buffers, state)
         return result
-
-    def _refuse_other_draws(self, buffers: dict[str, Any], state: dict[str, Any]) -> None:
-        """Keys, and the counters that NNX folds into them, are uint32."""
-        for name, x in buffers.items():
-            if state[name].dtype == torch.uint32 and x.tolist() != state[name].tolist():
-                raise GradientError(
-                    f"a checkpoint is running {self._name} again, and its random state {name!r} has moved on, so the "
-                    "gradient would be of other random numbers. Use jax.checkpoint inside the function instead."
-                )
 
     def __deepcopy__(self, memo: Any) -> _Function:
         return self
@@ -290,12 +316,6 @@ class _Function:
                 f"cannot pickle {self._name} ({error}). Define it at the top of a file, install cloudpickle, or save "
                 "the state_dict instead."
             ) from error
-
-
-def _make_room(buffer: Any, value: Any) -> None:
-    """A sum that began as the integer 0 must not be truncated."""
-    if not torch.can_cast(value.dtype, buffer.dtype):
-        buffer.data = buffer.to(value.dtype)
 
 
 def _as_tensor(x: Any) -> Any:

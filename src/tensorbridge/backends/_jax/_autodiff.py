@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from ..._core._autodiff import Function, Mask, Pullback
 from ..._core._imports import load
 from .._staged import StagedOperation
+from . import _unused
 
 nests = True
 zeros_like, stack, stop_gradient = jnp.zeros_like, jnp.stack, jax.lax.stop_gradient
@@ -23,11 +24,15 @@ def conjugate(x: Any) -> Any:
 
 
 def vjp(function: Function, primals: Sequence[Any]) -> tuple[list[Any], Pullback, list[Any]]:
-    outputs, transpose, extras = jax.vjp(function, list(primals), has_aux=True)
+    def gated(primals: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, extras = function(primals)
+        return _unused.gated(primals, outputs), extras
+
+    outputs, transpose, extras = jax.vjp(gated, list(primals), has_aux=True)
 
     def pullback(cotangents: Sequence[Any]) -> list[Any]:
-        seeds = [zeros_like(y) if g is None else conjugate(g) for y, g in zip(outputs, cotangents, strict=True)]
-        return [conjugate(gradient) for gradient in transpose(seeds)[0]]
+        seeds = [None if g is None else conjugate(g) for g in cotangents]
+        return [conjugate(gradient) for gradient in _unused.pull_back(transpose, outputs, seeds)[0]]
 
     return outputs, pullback, extras
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from . import _unused
 from ._autodiff import conjugate
 
 _JITTED = type(jax.jit(abs))
@@ -40,19 +40,13 @@ class _Transpose:
 
     def __init__(self, structure: Any, sources: list[int | None], outputs: Sequence[Any]) -> None:
         self.sources = sources  # for each residual, the argument that it is, if any
-        kinds = [(y.shape, y.dtype) for y in outputs]
+        kinds = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in outputs]
 
         def backward(residuals: list[Any], cotangents: list[Any]) -> list[Any]:
-            seeds = [_seed(g, *kind) for g, kind in zip(cotangents, kinds, strict=True)]
-            return [conjugate(gradient) for gradient in structure.unflatten(residuals)(seeds)]
+            seeds = [None if g is None else conjugate(g) for g in cotangents]
+            return [conjugate(gradient) for gradient in _unused.pull_back(structure.unflatten(residuals), kinds, seeds)]
 
         self.backward = jax.jit(backward)
-
-
-def _seed(cotangent: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return np.zeros(shape, jax.dtypes.float0)
-    return jnp.zeros(shape, dtype) if cotangent is None else conjugate(cotangent)
 
 
 def _forward(function: Callable[..., Any], form: _Form, leaves: list[Any]) -> tuple[Any, list[Any], _Transpose]:
@@ -69,7 +63,7 @@ def _forward(function: Callable[..., Any], form: _Form, leaves: list[Any]) -> tu
         args, kwargs = form.arguments.unflatten(given)
         outputs, structure = jax.tree_util.tree_flatten(function(*args, **kwargs))
         structures.append(structure)
-        return outputs
+        return _unused.gated(primals, outputs)
 
     outputs, pullback = jax.vjp(of_primals, *(leaves[places[0]] for places in form.primals))
     residuals, structure = jax.tree_util.tree_flatten(pullback)

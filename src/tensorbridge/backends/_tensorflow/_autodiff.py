@@ -14,6 +14,7 @@ from ..._core._imports import load
 from .._staged import StagedOperation
 
 nests = True
+seeds_unused_results = True  # with zeros, where the other frameworks give no cotangent
 zeros_like, stack, stop_gradient = tf.zeros_like, tf.stack, tf.stop_gradient
 
 
@@ -62,6 +63,14 @@ def set_random_state(state: None) -> None:
 
 def journal(only_generators: bool) -> contextlib.AbstractContextManager[Callable[[], None]]:
     return load("._journal", __package__).undoable(only_generators)
+
+
+def variable_watcher() -> Any:
+    """A context whose `watched_variables()` are the trainable ones that were read in it. None if there is none."""
+    try:
+        return load("tensorflow.python.eager.record").VariableWatcher()
+    except (ImportError, AttributeError):
+        return None
 
 
 def attach(operation: StagedOperation, arrays: Sequence[Any]) -> list[Any]:

@@ -85,6 +85,8 @@ class Evaluation(NamedTuple):
             return None
         count = len(function.inputs)
         arguments, seeds = values[:count], function.load_seeds(values[count:], self.lent)
+        if len(seeds) > 1 and getattr(function.caller.autodiff(), "seeds_unused_results", False):
+            self = self._replace(transforms=_without_zero_seeds(self.transforms, [*arguments, *seeds]))
         tape = runs.tape(ticket)
         if tape is not None and not self._has_memory_of(tape, arguments):
             runs.spend(ticket)
@@ -132,7 +134,7 @@ class Evaluation(NamedTuple):
         count = len(transform.wrt)
 
         def pull_back(cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            gradients = spread(tape.wrt, tape.pullback(spread(transform.outputs, cotangents)))
+            gradients = spread(tape.wrt, tape.pullback(transform.cotangents(cotangents)))
             return list(compress(gradients, transform.wrt)), []
 
         batches: Any = self.transforms[depth + 1 :]
@@ -199,6 +201,22 @@ class Evaluation(NamedTuple):
                 "first time, so the derivative would be wrong. It draws from a generator that cannot be wound back, "
                 "or reads something that has changed. Pass its random numbers and its state as arguments."
             )
+
+
+def _without_zero_seeds(transforms: tuple[Transform, ...], operands: Sequence[Any]) -> tuple[Transform, ...]:
+    """Zero times an infinite derivative would be NaN. A seed that is itself differentiated always counts."""
+    found = list(transforms)
+    for depth, transform in enumerate(transforms):
+        if isinstance(transform, Vjp) and sum(transform.outputs) > 1:
+            outer = [each.wrt for each in transforms[depth + 1 :] if not isinstance(each, Vmap)]
+            places = range(len(transform.wrt), len(transform.wrt) + sum(transform.outputs))
+            unused = [n for n, at in enumerate(places) if not any(wrt[at] for wrt in outer) and _is_zero(operands[at])]
+            found[depth] = dataclasses.replace(transform, unused=frozenset(unused))
+    return tuple(found)
+
+
+def _is_zero(seed: Any) -> bool:
+    return not convert(seed, "numpy", sync="allow").any()
 
 
 def _has_nan(y: Any) -> bool:

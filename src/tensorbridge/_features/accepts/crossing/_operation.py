@@ -170,9 +170,9 @@ class Operation:
         if outputs is None:
             return [convert(y, values[0]) for y in self._zeros(operands)]
         if self.is_derivative:
-            return self._to_examples(
-                outputs, _transforms.examples(self.transforms, values, trail[:-1] or [None] * len(outputs))
-            )
+            assert self.crossing.record.first is not None
+            results = trail[:-1] or [None] * len(self.crossing.record.first.positions)
+            return self._to_examples(outputs, _transforms.examples(self.transforms, values, results))
         example = next(x for x, each in zip(values, function.inputs, strict=True) if each is function.call.example)
         # The caller may write to its results, and a derivative needs them as they were.
         is_kept = self.wrt is not None and function.callee.capabilities().access != "immutable"

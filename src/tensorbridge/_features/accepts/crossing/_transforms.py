@@ -34,6 +34,11 @@ class Vmap:
 class Vjp:
     wrt: Mask
     outputs: Mask
+    unused: frozenset[int] = frozenset()  # the seeds that only stand in for a missing cotangent
+
+    def cotangents(self, seeds: Sequence[Any]) -> list[Any]:
+        """One for each output, or None."""
+        return spread(self.outputs, [None if n in self.unused else g for n, g in enumerate(seeds)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +161,7 @@ class Callee:
     def _vjp(self, function: Function, transform: Vjp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         count = len(transform.wrt)
         _, pullback, extras = self.linearize(function, values[:count], transform.wrt, transform.outputs)
-        return pullback(spread(transform.outputs, values[count:])), extras
+        return pullback(transform.cotangents(values[count:])), extras
 
     def _jvp(self, function: Function, transform: Jvp, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         count = len(transform.wrt)
