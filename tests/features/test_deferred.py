@@ -1,6 +1,8 @@
 import collections
 import io
+import logging
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -106,6 +108,54 @@ def test_leaving_drains_and_the_first_exception_goes_on(backend, ending, caplog)
     assert [record.exc_info[1].args for record in caplog.records] == [(1,) if ending else (2,)]
 
 
+@QUEUEING
+def test_an_error_is_logged_if_the_function_then_exits(backend, caplog):
+    def function(error, _):
+        raise error
+
+    gate = threading.Event()
+    _fetch_worker.submit(0, gate.wait)
+    with pytest.raises(SystemExit), bridge.deferred(function) as log:
+        log(KeyError, pending(backend)), log(SystemExit, 0)
+        gate.set()
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+
+
+def nested(x, depth):
+    return nested(types.SimpleNamespace(inner=[x]), depth - 1) if depth else x
+
+
+@pytest.mark.parametrize(
+    ("make_leaf", "remedy"),
+    [
+        (lambda: {"loss": 1.0}.values(), "a list"),
+        (lambda: {"loss": np.ones(1)}.items(), "a list"),
+        (lambda: (x for x in [np.ones(1)]), "a list"),
+        (lambda: nested(np.ones(1), 20), "the arrays"),
+        pytest.param(lambda: {torch.ones(1)}, "a list", marks=needs("torch")),
+        pytest.param(
+            lambda: torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(1, 1))), "its state_", marks=needs("torch")
+        ),
+    ],
+)
+def test_what_would_stay_live_is_refused_unless_that_is_meant(make_leaf, remedy):
+    leaf, seen = make_leaf(), []
+    with bridge.deferred(seen.append) as log, pytest.raises(bridge.UnsupportedArrayError, match=f"'x'.*Pass {remedy}"):
+        log({"x": leaf})
+    with bridge.deferred(seen.append, unsupported="keep") as log:
+        log(leaf)
+    assert len(seen) == 1 and seen[0] is leaf
+
+
+def test_objects_without_arrays_pass():
+    loop, seen = types.SimpleNamespace(rate=np.float64(1)), []
+    loop.itself = loop
+    objects = [loop, {1}, io.BytesIO(), logging.getLogger(), np, print]
+    with bridge.deferred(seen.extend) as log:
+        log(objects)
+    assert seen == objects
+
+
 @pytest.mark.skipif("jax" not in queueing_backends(), reason="needs an asynchronous JAX")
 def test_an_error_in_the_computation_comes_later_too():
     def fail(x):
@@ -202,6 +252,22 @@ def test_a_checkpoint_loads_as_if_saved_at_once():
     assert found["model"]._metadata == expected["model"]._metadata
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert not bridge.fetch(model[0].weight, to="torch").result().requires_grad
+
+
+@needs("torch")
+def test_a_checkpoint_keeps_its_numpy_values_and_its_tied_weights():
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 64), torch.nn.Linear(64, 64))
+    model[1].weight = model[0].weight
+    extras = {"mean": np.ones(2), "best": np.float64(0.1), "names": np.array(["a"]), "rng": np.random.get_state()}
+    state = {**extras, "model": model.state_dict(), "turned": model[0].weight.detach().T}
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    with bridge.deferred(torch.save, to="torch") as save:
+        torch.save(state, theirs), save(state, ours)
+        extras["mean"] += 1
+        extras["names"][0] = "b"
+    found, expected = (torch.load(io.BytesIO(file.getvalue()), weights_only=False) for file in (ours, theirs))
+    assert repr(found) == repr(expected) and type(found["best"]) is np.float64
+    assert found["model"]["0.weight"].data_ptr() == found["model"]["1.weight"].data_ptr()
 
 
 @needs("torch")

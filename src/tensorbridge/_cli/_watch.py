@@ -72,14 +72,17 @@ def _own_package(module: str) -> list[str]:
 def _lines_of(sites: Sequence[Site]) -> list[str]:
     from .._features.watch._display import library_line
 
-    return list(dict.fromkeys(f"  {s.filename}:{s.lineno}  {s.source}  {library_line(s)}".rstrip() for s in sites))
+    lines = (f"  {s.filename}:{s.lineno}  {s._statement or s.source}  {library_line(s)}" for s in sites)
+    return list(dict.fromkeys(line.rstrip() for line in lines))
 
 
 def _comparison(path: str, baseline: Baseline, sites: Sequence[Site]) -> str:
     new, unused = baseline.new_stalls(sites), baseline.unused(sites)
     lines = []
     if baseline.is_old_report:
-        lines += [f"{path} is an old report, which cannot tell apart the waits inside a library. Use --save-baseline."]
+        lines += [
+            f"{path} is an old report, which lets through the waits that its release missed. Use --save-baseline."
+        ]
     if unused:
         lines += ["In the baseline, but did not wait. If these are fixed, --save-baseline keeps them from coming back:"]
         lines += ["  " + "  ".join(filter(None, entry)) for entry in unused]
@@ -99,7 +102,9 @@ class _Files:
             rank.path_to_save(name, folder) for name in (parsed.json, parsed.trace, parsed.save_baseline)
         )
         self.known_name = None if parsed.baseline is None else rank.fill(parsed.baseline)
-        self.known = Baseline.load(None if parsed.baseline is None else rank.path(parsed.baseline, folder))
+        self.known = Baseline.load(
+            None if parsed.baseline is None else rank.path(parsed.baseline, folder), parsed.predict
+        )
 
     def save(self, report: Report, succeeded: bool) -> bool:
         """Whether every file was written."""
@@ -158,6 +163,8 @@ def run(parsed: argparse.Namespace) -> Any:
     program = (script_runner if parsed.module is None else module_runner)(command[0])
     packages = [*parsed.package, *_own_package(command[0] if parsed.module is not None else "")]
     watching, process = watch(predict=parsed.predict, packages=packages), os.getpid()
+    # A new baseline must list every wait, even if the old one then fails.
+    watching._places_own_results = not files.known.is_old_report or parsed.save_baseline is not None
     sys.argv[:] = command
     succeeded, is_status_zero = False, False
 

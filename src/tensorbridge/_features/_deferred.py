@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._core._errors import InvalidArgumentError, check_choice
@@ -13,8 +13,12 @@ from .._core._imports import load
 from .._core._options import Part, Unsupported
 from .._core._text import type_name
 from .._runtime._compilers import call_uncompiled
-from ._fetch import host_request, start_fetch
+from ._deferred_arguments import join_tied, refuse_live, set_numpy_aside
+from ._fetch import flatten, host_request, start_fetch
 from ._fetch_worker import Fetched
+
+# Set by `watch`. It gets the calls that a flush, or the end of a block, is about to wait for.
+on_flush: Callable[[Sequence[Fetched[Any]]], None] | None = None
 
 
 class deferred:
@@ -34,9 +38,11 @@ class deferred:
     Args:
         function: Gets Python numbers for arrays that have no axes, and NumPy arrays for the others. What it returns is
             dropped.
-        to: A framework. `function` then gets every array as one of that framework's, on the host.
+        to: A framework. `function` then gets that framework's arrays, on the host. NumPy's arrays and scalars stay
+            NumPy's.
         max_pending: A call waits for the oldest when more than this many are outstanding.
-        unsupported: With "keep", arrays that cannot be converted are passed as they are.
+        unsupported: With "keep", arrays that cannot be converted are passed as they are, and so are objects that
+            cannot be opened, such as a module. `function` sees those as they are when it runs.
         part: With "local", `function` gets this process's part of an array that spans processes.
     """
 
@@ -76,11 +82,11 @@ class deferred:
         call_uncompiled(self._defer, args, kwargs)
 
     def flush(self) -> None:
-        """Wait for all the calls so far, and make them. No policy objects to this wait."""
-        call_uncompiled(self._call_all_but, 0)
+        """Wait for all the calls so far, and make them."""
+        call_uncompiled(self._flush)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        errors = []
+        errors, is_drained = [], False
         try:
             with self._lock:
                 while self._calls and not self._is_calling:
@@ -88,12 +94,13 @@ class deferred:
                         self.flush()
                     except Exception as error:
                         errors.append(error)
+            is_drained = True
         finally:
             self._is_open = False
-        # Only one exception can leave the block, and the first is the likeliest cause of the rest.
-        if hidden := errors[kind is None :]:
-            message = "%d more deferred calls failed as the block ended. The first:"
-            load("logging").getLogger("tensorbridge").error(message, len(hidden), exc_info=hidden[0])
+            # Only one exception can leave the block, and the first is the likeliest cause of the rest.
+            if hidden := errors[kind is None and is_drained :]:
+                message = "%d more deferred calls failed as the block ended. The first:"
+                load("logging").getLogger("tensorbridge").error(message, len(hidden), exc_info=hidden[0])
         if errors and kind is None:
             raise errors[0]
 
@@ -105,9 +112,23 @@ class deferred:
                 raise InvalidArgumentError(
                     "this call might never be made. Put it inside `with tensorbridge.deferred(function) as call:`."
                 )
-            fetched = start_fetch(arguments, self._target, self._scalars, self._unsupported, "deferred", self._part)
-            self._calls.append(fetched)
+            self._calls.append(self._snapshot(arguments))
             self._call_all_but(self._max_pending)
+
+    def _snapshot(self, arguments: dict[Any, Any]) -> Fetched[dict[Any, Any]]:
+        flat, aside = flatten(arguments, self._target), None
+        if self._unsupported != "keep":
+            refuse_live(flat)
+        if not self._scalars:  # with `to`, as for a checkpoint
+            join_tied(flat.leaves)
+            aside = set_numpy_aside(flat.leaves)
+        return start_fetch(flat, self._target, self._scalars, self._unsupported, "deferred", self._part, aside)
+
+    def _flush(self) -> None:
+        with self._lock:
+            if on_flush is not None and not self._is_calling:
+                on_flush(self._calls)
+            self._call_all_but(0)
 
     def _call_all_but(self, most: int) -> None:
         """Make calls until at most `most` are left, and then those that need no wait.

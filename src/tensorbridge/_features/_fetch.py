@@ -32,8 +32,8 @@ _Leaf = TypeVar("_Leaf", bound="AnyArray")
 
 _SPARSE_REFUSAL = 'cannot fetch a sparse array. Pass unsupported="keep", or use convert_tree with sparse=.'
 
-# Set by `watch`. It gets each fetch's future, its leaves, and the size of what is still on its way, if anything is.
-on_start: Callable[[Fetched[Any], list[Any], int | None], None] | None = None
+# Set by `watch`. It gets each fetch's op, future and leaves, and the size of what is still on its way, if anything is.
+on_start: Callable[[str, Fetched[Any], list[Any], int | None], None] | None = None
 
 
 def _owned_leaves(tree: Any) -> list[tuple[Backend, Any]]:
@@ -95,7 +95,15 @@ def fetch(
 
 
 def _fetch(tree: Any, to: Any, scalars: bool, unsupported: str, part: str | None) -> Fetched[Any]:
-    return start_fetch(tree, host_request(to, unsupported), scalars, unsupported, "fetch", part)
+    target = host_request(to, unsupported)
+    flat = flatten(tree, target)
+    if flat.unopened_types:
+        warn_of_unopened(flat, _snapshot_request(unsupported), "fetch")
+    return start_fetch(flat, target, scalars, unsupported, "fetch", part)
+
+
+def flatten(tree: Any, target: Request | None) -> FlatTree:
+    return FlatTree(tree, "numpy" if target is None else target.backend.name, snapshot=True)
 
 
 def host_request(to: Any, unsupported: str) -> Request | None:
@@ -112,17 +120,21 @@ def _snapshot_request(unsupported: str) -> Request:
 
 
 def start_fetch(
-    tree: Any, target: Request | None, scalars: bool, unsupported: str, op: str, part: str | None = None
+    flat: FlatTree,
+    target: Request | None,
+    scalars: bool,
+    unsupported: str,
+    op: str,
+    part: str | None,
+    given: dict[int, Any] | None = None,
 ) -> Fetched[Any]:
-    """`fetch` with its options checked, for the call named `op`.
+    """`fetch` with its options checked, for the call named `op`. `given` has results that are known, by position.
 
     Every array comes to NumPy first. So a result is finished, plain and its own, wherever the source was.
     """
-    flat = FlatTree(tree, "numpy" if target is None else target.backend.name, snapshot=True)
     request = requests.get(("fetch", unsupported)) or _snapshot_request(unsupported)
     request = request if part is None else request.variant(part=part)
     locate = functools.partial(_locate, flat, op)
-    warn_of_unopened(flat, request, op)
     try:
         pending = _executor.start(flat.leaves, request, locate, op)
     except BridgeError:
@@ -137,9 +149,10 @@ def start_fetch(
         values = pending.finish()
         if scalars:
             values = [x.item() if type(x) is np.ndarray and x.ndim == 0 else x for x in values]
-        return flat.rebuild(values if hand_on is None else hand_on(values))
+        values = values if hand_on is None else hand_on(values)
+        return flat.rebuild([given.get(n, x) for n, x in enumerate(values)] if given else values)
 
-    sources = flat.leaves[:] if on_start is not None and op == "fetch" else []
+    sources = flat.leaves[:] if on_start is not None else []
     if pending.nbytes is None:
         future = Fetched.of(finish())
     else:
@@ -147,7 +160,7 @@ def start_fetch(
         _events.note_asynchronous()
         future = submit(pending.nbytes, finish)
     if sources and on_start is not None:
-        on_start(future, sources, pending.nbytes)
+        on_start(op, future, sources, pending.nbytes)
     return future
 
 

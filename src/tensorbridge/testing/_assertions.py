@@ -107,9 +107,15 @@ def assert_close(
 
 @contextlib.contextmanager
 def _forbid(
-    what: str, offenders: Callable[[tuple[Site, ...]], Iterable[Site]], needs_a_queue: bool = False, **options: Any
+    what: str,
+    offenders: Callable[[tuple[Site, ...]], Iterable[Site]],
+    needs_a_queue: bool = False,
+    is_old_report: bool = False,
+    **options: Any,
 ) -> Iterator[None]:
-    with watch(max_events=0, **options) as watching:
+    watching = watch(max_events=0, **options)
+    watching._places_own_results = not is_old_report
+    with watching:
         yield
     report = watching.report()
     if offending := tuple(offenders(report.sites)):
@@ -134,8 +140,16 @@ def no_sync(
 
     Args:
         predict: For torch on the CPU, also fail on what would wait on a GPU.
-        baseline: A saved baseline or report, whose sites are let through.
+        baseline: A saved baseline or report, whose sites are let through. One saved with `predict` needs it here too.
         packages: Installed packages that are yours, as for `watch`.
     """
     what = "implicit sync" if baseline is None else "new implicit sync"
-    return _forbid(what, Baseline.load(baseline).new_stalls, needs_a_queue=True, predict=predict, packages=packages)
+    known = Baseline.load(baseline, predict)
+    return _forbid(
+        what,
+        known.new_stalls,
+        needs_a_queue=True,
+        is_old_report=known.is_old_report,
+        predict=predict,
+        packages=packages,
+    )

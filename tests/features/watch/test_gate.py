@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import linecache
 import pickle
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +108,64 @@ def test_the_policy_of_a_watch_covers_it(backend):
     assert [event.implicit for event in watching.events] == [False]
 
 
+def a_block_for_each_step(make):
+    for _ in range(3):
+        with bridge.deferred(id) as log:
+            log(make())
+
+
+def a_flush_in_each_step(make):
+    with bridge.deferred(id) as log:
+        for _ in range(3):
+            log(make())
+            log.flush()
+
+
+def a_flush_after_other_work(make):
+    with bridge.deferred(id) as log:
+        for _ in range(3):
+            log(make())
+            make()
+            log.flush()
+        log(make())
+
+
+def a_block_for_each_epoch(make):
+    for _ in range(2):
+        with bridge.deferred(id) as log:
+            for _ in range(2):
+                log(make())
+
+
+@pytest.mark.parametrize(("make", "kind"), SOURCES)
+@pytest.mark.parametrize("program", [a_block_for_each_step, a_flush_in_each_step])
+def test_a_deferred_call_that_is_flushed_at_once_is_a_wait_when_it_repeats(program, make, kind):
+    with bridge.watch(predict=kind == "predicted") as watching:
+        program(make)
+    (site,) = watching.report().sites
+    assert (site.kind, site.op, site.implicit, site.filename) == (kind, "deferred().flush()", 2, __file__)
+    assert "around the loop" in site.fix or "compute-bound" in site.fix
+
+
+@pytest.mark.parametrize(("make", "kind"), SOURCES)
+def test_other_flushes_are_meant(make, kind):
+    with bridge.watch(sync="raise", predict=kind == "predicted") as watching:
+        a_flush_after_other_work(make), a_block_for_each_epoch(make), a_block_for_each_step(lambda: np.ones(2))
+        with bridge.policy(sync="allow"):
+            a_flush_in_each_step(make)
+    assert watching.report().implicit_syncs == 0
+
+
+@pytest.mark.parametrize(("make", "kind"), SOURCES)
+def test_a_policy_that_objects_to_a_flush_loses_no_call(make, kind):
+    seen = []
+    with bridge.watch(sync="raise", predict=kind == "predicted"), pytest.raises(bridge.HostSyncError, match="around"):
+        for _ in range(3):
+            with bridge.deferred(seen.append) as log:
+                log(make())
+    assert len(seen) == 2
+
+
 LIBRARY = """
     def fit(x, logs=False, read=float):
         read(x())
@@ -142,7 +202,7 @@ def train(request, tmp_path):
 
 
 def new_in(report, path):
-    return [site.library_source or site.source for site in Baseline.load(path).new_stalls(report.sites)]
+    return [site.library_source or site.source for site in Baseline.load(path, False).new_stalls(report.sites)]
 
 
 def test_waits_under_one_line_are_told_apart(train):
@@ -169,7 +229,7 @@ def test_a_baseline_is_short_and_the_same_in_any_checkout(train, tmp_path):
         assert (tmp_path / "known.json").read_text() == (ROOT / "tests/data/baseline-v1.json").read_text()
     fixed = train("c")
     assert new_in(fixed, ROOT / "tests/data/baseline-v1.json") == []
-    assert [entry.op for entry in Baseline.load(tmp_path / "known.json").unused(fixed.sites)] == ["int"]
+    assert [entry.op for entry in Baseline.load(tmp_path / "known.json", False).unused(fixed.sites)] == ["int"]
 
 
 def test_a_file_of_the_same_name_in_another_folder_is_new(train, tmp_path):
@@ -191,10 +251,90 @@ def test_an_old_report_passes_what_it_passed(train, tmp_path, version):
     assert new_in(train("b", program=PROGRAM + "        float(x())\n"), known) == ["float(x())"]
 
 
+@QUEUEING
+def test_a_read_on_a_librarys_thread_excuses_no_other(backend, tmp_path):
+    code = """
+        import threading
+        def read(x):
+            return float(x())
+        def fit(x):
+            (saving := threading.Thread(target=read, args=(x,))).start(), saving.join()
+            return [read(x) for _ in range(2)]
+    """
+    trainer = load(tmp_path / "site-packages/trainer.py", code)
+    with bridge.watch() as watching:
+        trainer.fit(lambda: pending(backend))
+    assert any(site.background for site in watching.report().sites)
+    assert watching.report().implicit_syncs == 2
+
+
+@needs("torch")
+@pytest.mark.parametrize("save", ["save_baseline", "save"])
+class TestUnderPrediction:
+    @pytest.fixture
+    def check(self, tmp_path, save):
+        def check(before, after, predict=True):
+            def run(code):
+                load(tmp_path / "train.py", f"def main(x, bridge):{code}").main(on_device(), bridge)
+
+            with bridge.watch(predict=True) as watching:
+                run(before)
+            getattr(watching.report(), save)(tmp_path / "known.json")
+            linecache.clearcache()
+            with bridge.testing.no_sync(predict=predict, baseline=tmp_path / "known.json"):
+                run(after)
+
+        return check
+
+    @pytest.mark.parametrize("call", ["\n print(\n  {}, x,{}\n )", "\n (\n  x + {}{}\n ).item()"])
+    def test_a_line_is_known_by_its_whole_statement(self, check, call):
+        check(call.format(1, ""), "\n" + call.format(1, "  # a remark ("))
+        with pytest.raises(AssertionError, match="new implicit"):
+            check(call.format(1, ""), "\n" + call.format(2, ""))
+
+    def test_a_wait_that_was_meant_is_not_let_through(self, check):
+        with pytest.raises(AssertionError, match="new implicit"):
+            check("\n with bridge.policy(sync='allow'):\n  x.item()", "\n x.item()")
+
+    def test_the_check_needs_prediction_too(self, check):
+        with pytest.raises(bridge.InvalidArgumentError, match="predict=True"):
+            check(" pass", " x.item()", predict=False)
+
+
+@pytest.mark.once
+@needs("torch")
+def test_a_report_that_the_second_release_saved(tmp_path):
+    """By commit 40ce90d, with `watch --predict --json`, which this program passed."""
+    folder = Path(__file__).with_name("released")
+    known, program = str(folder / "report.json"), (folder / "train.py.txt").read_text()
+
+    def watch(code, *options, status=0):
+        (tmp_path / "train.py").write_text(code)
+        command = ["-m", "tensorbridge", "watch", "--predict", *options, "train.py"]
+        return run_python(arguments=command, cwd=tmp_path, status=status).stderr
+
+    assert "fused=True" in watch(program, "--baseline", known)
+    planted = ["loss.tolist()", "model.weight.nonzero()", "torch.ones(1).to(device)"]
+    failed = watch(program + "\n".join(planted), "--baseline", known, status=3).partition("Not in the baseline")[2]
+    assert sorted(line.split("  ")[2] for line in failed.strip().splitlines()[1:]) == planted
+    watch(program, "--baseline", known, "--save-baseline", "new.json", status=3)
+    assert "labels.max().item()" in (tmp_path / "new.json").read_text()
+
+
+@needs("torch")
+def test_an_old_report_in_no_sync():
+    batches = bridge.prefetch([np.arange(2)], "torch", device=torch.ones(1).device)
+    with bridge.testing.no_sync(predict=True, baseline=ROOT / "tests/data/watch-v2.json"):
+        [labels.max().item() for labels in batches]
+    with pytest.raises(AssertionError), bridge.testing.no_sync(predict=True):
+        [labels.max().item() for labels in batches]
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"version": 2}, "Upgrade"),
+        ({"predicted": "no"}, "predicted is 'no'"),
         ({"format": "other"}, "not a tensorbridge baseline"),
         ({"sites": [{"file": "a.py"}]}, r"sites\[0\].source is missing"),
         ({"sites": [{"file": "a.py", "source": "", "lines": "2"}]}, r"sites\[0\].lines is '2'"),

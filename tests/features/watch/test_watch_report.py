@@ -262,3 +262,8 @@ def test_a_stock_keras_fit_passes(tmp_path):
     run_python(arguments=command, cwd=tmp_path, KERAS_BACKEND="jax")
     behind = [site for site in bridge.Report.load(tmp_path / "out.json").sites if site.background]
     assert {(site.lineno, site.via) for site in behind} == {(4, "keras")}
+
+    # A callback that makes Keras read each training step at once, while it still reads those of validation aside.
+    slow = "callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)], epochs"
+    (tmp_path / "fit.py").write_text((tmp_path / "fit.py").read_text().replace("epochs", slow))
+    run_python(arguments=command, cwd=tmp_path, status=3, KERAS_BACKEND="jax")

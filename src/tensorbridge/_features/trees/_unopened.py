@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+import sys
 import types
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, MappingView
 from typing import Any
+
+import numpy as np
 
 from ..._core._text import type_name
 from ..._runtime import _sites
@@ -14,6 +19,7 @@ from ..._sources._sparse import matrix_backend
 from ._tree import FlatTree
 
 _DEPTH = 4  # a module's weights are in a dict of a module in a dict
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, MappingView)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -25,13 +31,31 @@ def _attributes(x: Any) -> Iterable[Any]:
     return [*getattr(x, "__dict__", {}).values(), *named]
 
 
+def _contents(x: Any) -> Any:
+    return x.values() if isinstance(x, dict) else x if isinstance(x, _COLLECTIONS) else _attributes(x)
+
+
 def holds_arrays(x: Any, depth: int = _DEPTH) -> bool:
     if type(x) in ATOMS or isinstance(x, _CODE):
         return False
     if is_array(x):
         return True
-    inside = x.values() if isinstance(x, dict) else x if isinstance(x, list | tuple) else _attributes(x)
-    return depth > 0 and any(holds_arrays(each, depth - 1) for each in inside)
+    return depth > 0 and any(holds_arrays(each, depth - 1) for each in _contents(x))
+
+
+def holds_live_arrays(root: Any) -> bool:
+    """As `holds_arrays`, at any depth. NumPy's scalars cannot change, and so do not count."""
+    # A logger leads to every other, and to whatever their handlers hold.
+    skipped = (*_CODE, np.generic, getattr(sys.modules.get("logging"), "Logger", type))
+    seen, unvisited = {}, [root]
+    while unvisited:
+        x = unvisited.pop()
+        if id(x) not in seen and not issubclass(type(x), (*skipped, *weakref.ProxyTypes)):
+            seen[id(x)] = x  # kept alive, so that its id stays its own
+            if is_array(x):
+                return True
+            unvisited += [each for each in list(_contents(x)) if type(each) not in ATOMS]
+    return False
 
 
 def warn_of_unopened(flat: FlatTree, request: Request, op: str) -> None:

@@ -6,33 +6,43 @@ import dataclasses
 
 from ..._core._hooks import Cause
 from . import _branches
-from ._records import READ_AT_ONCE, Site, is_compute_bound
+from ._records import FLUSHED_AT_ONCE, READ_AT_ONCE, Site, is_compute_bound
 
 _MANY_CALLS = 20
 _SMALL_BYTES = 1 << 16
 
-_DEFER = "Move the code that uses it into a function f, and call log(x) inside `with tensorbridge.deferred(f) as log:`."
+_DEFER = (
+    "Move the code that uses it into a function f, put `with tensorbridge.deferred(f) as log:` around the loop, "
+    "and call log(x)."
+)
 _BY_OP = {
-    "print": "Printing needs the values. Call log(x) inside `with tensorbridge.deferred(print) as log:`.",
+    "print": (
+        "Printing needs the values. Put `with tensorbridge.deferred(print) as log:` around the loop, and call log(x)."
+    ),
     "format": f"Formatting needs the value. {_DEFER}",
     "bool": "A Python branch needs the value. Use the framework's where or cond, or test only every few steps.",
     "index": "An array is used as a Python index or length. Index an array with it instead, or count in Python.",
     "pickle": (
-        "Saving needs the values. Call save(tree, file) inside "
-        '`with tensorbridge.deferred(pickle.dump, to="{backend}") as save:`.'
+        "Saving needs the values. Put "
+        '`with tensorbridge.deferred(pickle.dump, to="{backend}") as save:` around the loop, and call save(tree, file).'
     ),
     "dlpack": (
         "Another framework needs the finished array. Move the code that uses it into a function f, and call that "
         "through tensorbridge.deferred(f, to=that_framework)."
     ),
     READ_AT_ONCE: f"The result is read at once, so the host waits as if there were no fetch. {_DEFER}",
+    FLUSHED_AT_ONCE: (
+        "The call is flushed at once, by flush() or the end of its block, so the host waits all the same. "
+        "Put the `with` block around the loop, with no flush inside it."
+    ),
 }
 _SCALAR_OPS = ("item", "asscalar", "float", "int", "complex")
 _READS = (*_SCALAR_OPS, "print", "format", "np.asarray", "tolist", "numpy", "cpu")
 _BY_SITUATION = {
     "checkpoint": (
-        "Saving needs the values. Call save(state, path) inside "
-        '`with tensorbridge.deferred(torch.save, to="torch") as save:`.'
+        "Saving needs the values. Put "
+        '`with tensorbridge.deferred(torch.save, to="torch") as save:` around the loop, and call save(state, path). '
+        "Pass a module's state_dict(), not the module. The tensors then load on the CPU."
     ),
     "validation": (
         "A distribution checks its arguments on the host. Pass validate_args=False, or call "

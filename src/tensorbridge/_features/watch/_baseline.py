@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from ..._core import _stored
+from ..._core._errors import InvalidArgumentError
 from . import _entries
 from ._entries import Entry, count_lines, entry_of, path_parts, without_spaces
-from ._records import READ_AT_ONCE, Site, is_stall
+from ._records import Site, is_stall
 from ._report import Report
 
 
@@ -30,20 +31,34 @@ class Baseline:
     """How many lines may wait, for each entry."""
 
     allowed: Mapping[Entry, int]
-    is_old_report: bool = False  # from a release that saw neither libraries' lines nor fetches that are read at once
+    is_old_report: bool = (
+        False  # from a release that saw neither libraries' lines nor whole statements, and fewer waits
+    )
     lists_only_waits: bool = False
 
     @classmethod
-    def load(cls, path: _stored.PathLike | None) -> Baseline:
-        """Read a baseline or a report. With None, nothing is allowed."""
+    def load(cls, path: _stored.PathLike | None, predict: bool) -> Baseline:
+        """Read a baseline or a report, to check a run with or without `predict`. With None, nothing is allowed."""
         if path is None:
             return cls({})
         if (version := _report_version(path)) is None:
-            return cls(_entries.load(path), lists_only_waits=True)
-        # A report's paths are absolute, so only its files' names count.
-        sites = [site for site in Report.load(path).sites if not site.background]
-        entries = [(entry_of(site, PureWindowsPath(site.filename).name), site) for site in sites]
-        return cls(count_lines(entries), is_old_report=version in (1, 2))
+            allowed, is_predicted = _entries.load(path)
+            baseline = cls(allowed, lists_only_waits=True)
+        else:
+            report = Report.load(path)
+            baseline, is_predicted = cls._of_report(report, is_old=version in (1, 2)), report._is_predicted
+        if is_predicted and not predict:
+            raise InvalidArgumentError(
+                f"{path} was saved under prediction, and without that the check would miss what is new. "
+                "Pass --predict, or predict=True to no_sync, or save a baseline without prediction."
+            )
+        return baseline
+
+    @classmethod
+    def _of_report(cls, report: Report, is_old: bool) -> Baseline:
+        """Its paths are absolute, so only its files' names count. An old one admits even the waits that were meant."""
+        sites = [site for site in report.sites if (not site.background if is_old else is_stall(site))]
+        return cls(count_lines((entry_of(site, PureWindowsPath(site.filename).name), site) for site in sites), is_old)
 
     def _stalls(self, sites: Iterable[Site]) -> list[tuple[Entry, Site]]:
         """Each stall, under the longest path of ours that its own ends with, and with its text as compared."""
@@ -52,7 +67,7 @@ class Baseline:
         for site in filter(is_stall, sites):
             parts = path_parts(site.filename)
             file = next((files[parts[n:]] for n in range(len(parts)) if parts[n:] in files), site.filename)
-            if not (self.is_old_report and site.op == READ_AT_ONCE):
+            if not (self.is_old_report and site._is_newly_seen):
                 found.append((without_spaces(entry_of(site, file, not self.is_old_report)), site))
         return found
 

@@ -31,9 +31,12 @@ def _library_file(filename: str) -> str:
 
 
 def entry_of(site: Site, file: str, in_detail: bool = True) -> Entry:
-    if not (in_detail and site.library_filename):
+    if not in_detail:
         return Entry(file, site.source)
-    return Entry(file, site.source, _library_file(site.library_filename), site.library_source, site.op)
+    source = site._statement or site.source
+    if not site.library_filename:
+        return Entry(file, source)
+    return Entry(file, source, _library_file(site.library_filename), site.library_source, site.op)
 
 
 def without_spaces(entry: Entry) -> Entry:
@@ -59,16 +62,16 @@ def _relative(filename: str, root: Path) -> str:
     return path.relative_to(shared).as_posix()
 
 
-def to_json(sites: Iterable[Site], root: Path) -> str:
+def to_json(sites: Iterable[Site], root: Path, is_predicted: bool) -> str:
     counts = count_lines((entry_of(site, _relative(site.filename, root)), site) for site in sites if is_stall(site))
     rows = [entry._asdict() | {"lines": count} for entry, count in sorted(counts.items())]
     required = ("file", "source")
     brief = [{key: value for key, value in row.items() if key in required or value not in ("", 1)} for row in rows]
-    return _stored.dump("baseline", _FORMAT_VERSION, {"sites": brief})
+    return _stored.dump("baseline", _FORMAT_VERSION, ({"predicted": True} if is_predicted else {}) | {"sites": brief})
 
 
-def load(path: _stored.PathLike) -> collections.Counter[Entry]:
-    """How many lines each entry of the file stands for."""
+def load(path: _stored.PathLike) -> tuple[collections.Counter[Entry], bool]:
+    """How many lines each entry of the file stands for, and whether it was saved under prediction."""
     document, lines = _stored.read(path, "baseline", _FORMAT_VERSION), collections.Counter[Entry]()
     for n, given in enumerate(_stored.rows(path, document, "sites")):
         row, where = {**Entry._field_defaults, "lines": 1, **given}, f"sites[{n}]."
@@ -76,4 +79,4 @@ def load(path: _stored.PathLike) -> collections.Counter[Entry]:
             raise _stored.damaged(path, f"sites[{n}] has the unknown key {unknown[0][:40]!r}")
         entry = Entry(*(_stored.field(path, row, name, str, where) for name in Entry._fields))
         lines[entry] += _stored.field(path, row, "lines", int, where)
-    return lines
+    return lines, _stored.field(path, {"predicted": False, **document}, "predicted", bool)

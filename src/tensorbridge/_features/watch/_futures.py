@@ -1,4 +1,4 @@
-"""Seeing a fetch whose result is read at once, which stalls the host just as the call that it replaced did.
+"""Seeing a fetch whose result is read at once, or a deferred call that is flushed at once. Both stall the host.
 
 Any later read is meant: it may wait, but the program has done something in the meantime. The two are told apart by the
 code and not by the clock, so a check gives the same answer on every machine, and under prediction.
@@ -10,18 +10,23 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from ..._runtime import _events, _policy, _sites
 from ...backends import _registry
+from .._fetch_worker import Fetched
 from . import _bytecode, _wrappers
-from ._records import READ_AT_ONCE
+from ._records import FLUSHED_AT_ONCE, READ_AT_ONCE
 
 _PROBLEM = (
     f"{READ_AT_ONCE} blocks the host: nothing happens between the two calls. Use tensorbridge.deferred(), read the "
     'result a step later, or say that the wait is meant with policy(sync="allow").'
+)
+_FLUSH_PROBLEM = (
+    "a deferred call is flushed at once, again and again, which blocks the host. Put the `with` block around the loop, "
+    'with no flush inside it, or say that the wait is meant with policy(sync="allow").'
 )
 
 
@@ -48,7 +53,7 @@ class _Run(threading.local):
             self.fetches.clear()
 
 
-_run = _Run()
+_run, _deferred_run = _Run(), _Run()
 
 
 def _describe(leaves: list[Any], pending_bytes: int | None) -> _Fetch | None:
@@ -62,10 +67,32 @@ def _describe(leaves: list[Any], pending_bytes: int | None) -> _Fetch | None:
     return None
 
 
-def note_started(future: object, leaves: list[Any], pending_bytes: int | None) -> None:
-    _run.advance()
+def note_started(op: str, future: object, leaves: list[Any], pending_bytes: int | None) -> None:
+    run = _run if op == "fetch" else _deferred_run
+    run.advance()
     if (fetch := _describe(leaves, pending_bytes)) is not None:
-        _run.fetches[future] = fetch
+        run.fetches[future] = fetch
+
+
+def note_flush(calls: Sequence[Fetched[Any]]) -> None:
+    """A program's last call has nothing to overlap with, so a watch counts a place only from its second flush on."""
+    if _events.state.quiet or not _deferred_run.fetches:
+        return
+    _deferred_run.advance()
+    fetches = [fetch for call in calls if (fetch := _deferred_run.fetches.pop(call, None)) is not None]
+    if not fetches:
+        return
+    kind, backend, _ = fetches[0]
+    started = time.perf_counter()
+    places = [(observer, place) for observer, place in _events.locate(backend) if observer._flushes_again(place)]
+    if not places:
+        return
+    with _wrappers.at_users_line():
+        _policy.object_to(_policy.watched_mode(), _FLUSH_PROBLEM)
+    for call in calls:
+        call.exception()
+    seconds, nbytes = 0.0 if kind == "predicted" else time.perf_counter() - started, sum(f.nbytes for f in fetches)
+    _events.record(_events.RawEvent(kind, FLUSHED_AT_ONCE, backend, seconds, nbytes, True), places)
 
 
 def wrap_result(original: Callable[..., Any]) -> Callable[..., Any]:

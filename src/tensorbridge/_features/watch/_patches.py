@@ -17,11 +17,11 @@ import numpy as np
 from ..._core._patching import Impersonator, replaced
 from ..._core._protocol import Backend
 from ..._native import accelerator
-from ..._runtime import _events
+from ..._runtime import _events, _policy
 from ...backends import _registry
-from .. import _fetch
+from .. import _deferred, _fetch
 from .._fetch_worker import Fetched
-from . import _futures, _wrappers
+from . import _backward, _futures, _old_reports, _wrappers
 
 _NUMPY_READERS = ("array", "asarray", "asanyarray", "ascontiguousarray")
 
@@ -81,6 +81,8 @@ def _start_predicting(backend: Backend) -> None:
                 observer._predictions.callback(setattr, observer, "_predicts", False)
                 observer._predictions.callback(_registry.forget_choices)  # fast readers would go around the prediction
                 observer._predictions.enter_context(prediction)
+                if backend.name == "torch" and not observer._places_own_results:
+                    observer._predictions.enter_context(_old_reports.leaving_results_unplaced())
                 _registry.forget_choices()
 
 
@@ -145,6 +147,10 @@ def attach(observer: object) -> None:
             sys.meta_path.insert(0, _finder)
             _undo.enter_context(replaced(_fetch, "on_start", _futures.note_started))
             _undo.enter_context(replaced(Fetched, "result", _futures.wrap_result(Fetched.result)))
+            _undo.enter_context(replaced(_deferred, "on_flush", _futures.note_flush))
+            for name in ("__enter__", "__exit__"):
+                noting = _backward.noting_policy(getattr(_policy.policy, name))
+                _undo.enter_context(replaced(_policy.policy, name, noting))
     _patch_those_in_use()
 
 

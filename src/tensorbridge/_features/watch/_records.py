@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 READ_AT_ONCE = "fetch().result()"  # the `op` of a fetch that hides a wait
+FLUSHED_AT_ONCE = "deferred().flush()"  # and that of a deferred call that does
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _LOOP_CALLS = 3
 _NEGLIGIBLE_SHARE = 0.1
@@ -41,6 +42,9 @@ class Site:
     """With `library_lineno` and `library_source`, the line inside a library that made the calls, if any."""
     library_lineno: int = 0
     library_source: str = ""
+    # For baselines: the whole statement, if `source` is only a line of it, and whether old releases missed it.
+    _statement: str = field(default="", repr=False)
+    _is_newly_seen: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recoverable", min(self.recoverable, self.seconds))

@@ -18,6 +18,7 @@ _SITE_FIELDS_SINCE = {
     2: ("recoverable", "via", "background"),
     3: ("library_filename", "library_lineno", "library_source"),
 }
+_PRIVATE_SITE_FIELDS = ("_statement", "_is_newly_seen")
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,19 @@ class Report:
     """At most this many seconds could be saved in all. Sites in one loop compete for the same host work."""
     notes: tuple[str, ...] = ()
     """What the run could not show."""
+    _is_predicted: bool = dataclasses.field(default=False, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "recoverable", min(self.recoverable, math.fsum(s.recoverable for s in self.sites)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Report.__init__(self, **state)  # a pickle from the first release lacks the last two
+        arguments = {name: value for name, value in state.items() if name != "_is_predicted"}
+        Report.__init__(self, **arguments)  # a pickle from the first release lacks the last two
+        self._mark_predicted(state.get("_is_predicted", False))
+
+    def _mark_predicted(self, is_predicted: bool) -> Report:
+        object.__setattr__(self, "_is_predicted", is_predicted)
+        return self
 
     @property
     def implicit_syncs(self) -> int:
@@ -65,7 +73,8 @@ class Report:
             "seconds": self.seconds,
             "recoverable": self.recoverable,
             "notes": self.notes,
-            "sites": [dataclasses.asdict(site) for site in self.sites],
+            "predicted": self._is_predicted,
+            "sites": [_site_row(site) for site in self.sites],
             "events": [e._asdict() | {"background": e.background, "stack": stacks[e.stack]} for e in self.events],
             "stacks": [{"frames": [frame._asdict() for frame in stack]} for stack in stacks],
         }
@@ -84,7 +93,7 @@ class Report:
 
         The paths in it are relative to the folder `root`.
         """
-        _stored.write(path, _entries.to_json(self.sites, Path(root).absolute()))
+        _stored.write(path, _entries.to_json(self.sites, Path(root).absolute(), self._is_predicted))
 
     def save_trace(self, path: _stored.PathLike) -> None:
         """Write what `to_trace` gives."""
@@ -96,14 +105,27 @@ class Report:
         document = _stored.read(path, "watch", _FORMAT_VERSION)
         version = document["version"]
         absent = tuple(name for since, names in _SITE_FIELDS_SINCE.items() if since > version for name in names)
-        sites = tuple(_stored.records(path, document, "sites", Site, without=absent))
+        sites = tuple(_stored.records(path, document, "sites", Site, without=(*absent, *_PRIVATE_SITE_FIELDS)))
         events = tuple(_stored.records(path, document, "events", Event, without=("stack", "background")))
         seconds = _stored.field(path, document, "seconds", float)
         if version == 1:
             return cls(sites, events, seconds)
         _attach_stacks(path, document, events)
         notes = tuple(map(str, _stored.field(path, document, "notes", list)))
-        return cls(sites, events, seconds, _stored.field(path, document, "recoverable", float), notes)
+        recoverable = _stored.field(path, document, "recoverable", float)
+        if version == 2:
+            return cls(sites, events, seconds, recoverable, notes)
+        sites = tuple(
+            dataclasses.replace(site, _statement=_stored.field(path, row, "statement", str, f"sites[{n}]."))
+            for n, (site, row) in enumerate(zip(sites, document["sites"], strict=True))
+        )
+        is_predicted = _stored.field(path, document, "predicted", bool)
+        return cls(sites, events, seconds, recoverable, notes)._mark_predicted(is_predicted)
+
+
+def _site_row(site: Site) -> dict[str, Any]:
+    public = {name: value for name, value in dataclasses.asdict(site).items() if name not in _PRIVATE_SITE_FIELDS}
+    return public | {"statement": site._statement}
 
 
 def _attach_stacks(path: _stored.PathLike, document: dict[str, Any], events: tuple[Event, ...]) -> None:

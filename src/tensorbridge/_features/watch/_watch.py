@@ -14,7 +14,7 @@ from ..._core._options import MODES, Mode
 from ..._runtime import _policy
 from ..._runtime._events import Event, Frame, RawEvent
 from ...backends import _registry
-from . import _patches, _places, _threads
+from . import _backward, _old_reports, _patches, _places, _threads
 from ._report import Report
 from ._totals import Totals
 
@@ -23,6 +23,7 @@ _NOT_ASYNCHRONOUS = (
     "For torch, predict=True or --predict finds the lines that would wait there."
 )
 _NOT_PREDICTED = "Nothing was predicted: the thread that began the watch did not import torch."
+_UNPLACED = "As the baseline is an old report, tensors were not followed through tensorbridge's conversions."
 _CPU_BRANCHES = "Wherever the program or a library tests for a GPU, it took the branch for a CPU."
 _ASKED_FOR_CUDA = (
     "The program stopped where it asked for CUDA, and prediction runs on the CPU. Put that call under "
@@ -73,6 +74,8 @@ class watch:
         self._elapsed = self._started = 0.0
         self._is_asynchronous = self._predicts = self._has_predicted = self._asked_for_cuda = False
         self._predictions = contextlib.ExitStack()
+        self._places_own_results = True
+        self._flushed: set[Frame] = set()
 
     def __enter__(self) -> watch:
         if self._setting is not None:
@@ -107,27 +110,35 @@ class watch:
     def _locate(self, frame: FrameType, backend: str) -> _places.Place:
         return _places.locate(frame, backend, self._packages, self._owner)
 
+    def _flushes_again(self, place: _places.Place) -> bool:
+        is_known = place.stack[0] in self._flushed
+        self._flushed.add(place.stack[0])
+        return is_known
+
     def _add(self, raw: RawEvent, place: _places.Place) -> None:
         rule = self._setting
         if rule is None or (raw.kind == "predicted" and not self._predict):
             return
         kind, op, backend, seconds, nbytes = raw[:5]
         start = max(0.0, time.perf_counter() - seconds - self._started)
-        implicit = raw.waited and not raw.meant and not _policy.allowed_since(rule.serial)
+        is_backward = _backward.runs_for(self._owner)
+        is_meant = raw.meant or (is_backward and _backward.is_allowed_since(self._owner, rule.serial))
+        implicit = raw.waited and not is_meant and not _policy.allowed_since(rule.serial)
         event = Event(kind, op, backend, *place.stack[0][:2], seconds, nbytes, implicit, start, threading.get_ident())
-        event.background = not _threads.holds_up(self._owner, place)
+        event.background = not (is_backward or _threads.holds_up(self._owner, place))
         with self._lock:
             if len(self.events) < self._max_events:
                 event.stack = self._stacks.setdefault(place.stack, place.stack)
                 self.events.append(event)
-            self._totals.add(event, raw, place)
+            self._totals.add(event, raw, place, is_backward or _old_reports.overlooked(raw, place))
             self._is_asynchronous |= kind in ("sync", "transfer")
 
     def _notes(self) -> tuple[str, ...]:
         if self._predict:
             if not self._has_predicted:
                 return (_NOT_PREDICTED,)
-            return (_ASKED_FOR_CUDA if self._asked_for_cuda else _CPU_BRANCHES,)
+            note = _ASKED_FOR_CUDA if self._asked_for_cuda else _CPU_BRANCHES
+            return (note,) if self._places_own_results else (note, _UNPLACED)
         return () if self._is_asynchronous else (_NOT_ASYNCHRONOUS,)
 
     def _saw_only_torch_on_a_cpu(self) -> bool:
@@ -139,6 +150,7 @@ class watch:
         """The call sites so far, starting with the one where most could be won back."""
         with self._lock:
             now = self._elapsed if self._setting is None else time.perf_counter() - self._started
-            return Report(
-                self._totals.sites(now), tuple(self.events), now, self._totals.recoverable(now), self._notes()
+            sites, recoverable = self._totals.sites(now), self._totals.recoverable(now)
+            return Report(sites, tuple(self.events), now, recoverable, self._notes())._mark_predicted(
+                self._has_predicted
             )
