@@ -1,10 +1,10 @@
 """Compares `watch` and its prediction with the synchronising calls that torch's CUDA code makes on the stand-in.
 
-Usage: scripts/on-standin python tests/devices/wait_sweep.py [--parts first second third] [--json FILE]
+Usage: scripts/on-standin python tests/devices/wait_sweep.py [--lines FILE] [--json FILE]
 
-It prints each disagreement, and then precision and recall, by group and by part of the seeded split.
-A call either waits or does not: kernels do nothing here,
-so what torch does after its first wait rests on wrong values, and is not judged.
+It prints each disagreement, and then precision and recall by group. With --lines, it judges only the statements in a
+file like wait_lines.txt. A call either waits or does not: kernels do nothing here, so what torch does after its first
+wait rests on wrong values, and is not judged.
 """
 
 import argparse
@@ -13,29 +13,43 @@ import json
 import os
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import idle_kernels
 
-PARTS = ("first", "second", "third")
+MODES = ("watched", "predicted")
+
+
+class Outcome(NamedTuple):
+    waits: bool
+    fails: bool
+
+
+NOT_REACHED = Outcome(waits=False, fails=True)
 
 
 def judge(cases, device, count):
-    """Whether `count` rises in each call. One that fails before it has risen is left out."""
-    verdicts = {}
-    for _, _, label, case in cases:
+    """For each call, whether `count` rises in it, and whether it fails."""
+    outcomes = {}
+    for _, label, case in cases:
         with contextlib.suppress(Exception):  # its inputs cannot be made there
             for step, call in case(device):
-                before, has_failed = count(), False
+                before, fails = count(), False
                 try:
                     call()
                 except Exception:
-                    has_failed = True
-                if (waits := count() > before) or not has_failed:
-                    verdicts[f"{label}: {step}"] = waits
-    return verdicts
+                    fails = True
+                outcomes[label, step] = Outcome(count() > before, fails)
+    return outcomes
 
 
-def sweep(parts):
+def verdict(call, outcomes, unwatched):
+    """Whether a wait was reported, or None if the call fails only when it is watched."""
+    outcome = outcomes.get(call, NOT_REACHED)
+    return None if outcome.fails and not unwatched.get(call, NOT_REACHED).fails else outcome.waits
+
+
+def sweep(lines=None):
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that every result is zeros
     synchronizations = idle_kernels.start()
 
@@ -44,68 +58,67 @@ def sweep(parts):
     import tensorbridge as bridge
 
     warnings.simplefilter("ignore")
-    cases = list(wait_cases.cases(parts))
+    cases = wait_cases.line_cases(lines) if lines else wait_cases.all_cases()
     with bridge.watch(max_events=10**7) as live:
-        watched = judge(cases, "cuda", lambda: len(live.events))
+        watched = judge(cases, "cuda", Counter(live.events, "sync", "transfer"))
     true = judge(cases, "cuda", synchronizations)  # second, because a library may wait when it starts
     with bridge.watch(predict=True, max_events=10**7) as predicting:
         predicted = judge(cases, "cpu", Counter(predicting.events, "predicted"))
-    about = {label: (group, name, wait_cases.part_of(name)) for group, name, label, _ in cases}
+    doubtful = {label for label, step in true if predicted.get((label, step), NOT_REACHED).fails}
+    on_cpu = judge([case for case in cases if case[1] in doubtful], "cpu", lambda: 0)
+    groups = {label: group for group, label, _ in cases}
     return [
-        dict(zip(("group", "name", "part"), about[call.rpartition(": ")[0]], strict=True))
-        | {"call": call, "waits": waits, "watched": watched.get(call), "predicted": predicted.get(call)}
-        for call, waits in true.items()
+        {
+            "group": groups[call[0]],
+            "call": ": ".join(call),
+            "waits": outcome.waits,
+            "watched": verdict(call, watched, true),
+            "predicted": verdict(call, predicted, on_cpu),
+        }
+        for call, outcome in true.items()
+        if outcome.waits or not outcome.fails
     ]
 
 
 class Counter:
-    """Counts the events of one kind in a growing list."""
+    """Counts the events of some kinds in a growing list."""
 
-    def __init__(self, events, kind):
-        self.events, self.kind, self.read, self.count = events, kind, 0, 0
+    def __init__(self, events, *kinds):
+        self.events, self.kinds, self.read, self.count = events, kinds, 0, 0
 
     def __call__(self):
-        self.count += sum(event.kind == self.kind for event in self.events[self.read :])
+        self.count += sum(event.kind in self.kinds for event in self.events[self.read :])
         self.read = len(self.events)
         return self.count
 
 
-def judged(rows, mode):
-    """A call that fails on the device's zeros is not held against `watch`. One that fails under prediction is."""
-    return [row for row in rows if mode == "predicted" or row[mode] is not None]
-
-
 def disagreements(rows, mode):
     names = {True: "false alarm", False: "missed", None: "failed"}
-    return [f"{names[row[mode]]}: {row['call']}" for row in judged(rows, mode) if bool(row[mode]) != row["waits"]]
+    return [f"{names[row[mode]]}: {row['call']}" for row in rows if row[mode] is not row["waits"]]
 
 
 def score(rows, mode):
     """Precision and recall."""
-    rows = judged(rows, mode)
     found = sum(bool(row["waits"] and row[mode]) for row in rows)
     return found / max(1, sum(bool(row[mode]) for row in rows)), found / max(1, sum(row["waits"] for row in rows))
 
 
 def show(rows):
-    for mode in ("watched", "predicted"):
+    for mode in MODES:
         for each in disagreements(rows, mode):
             print(f"{mode}: {each}")
-    for key in ("group", "part"):
-        for value in sorted({row[key] for row in rows}):
-            some = [row for row in rows if row[key] == value]
-            figures = "; ".join(
-                "{} {:.1%} {:.1%}".format(mode, *score(some, mode)) for mode in ("watched", "predicted")
-            )
-            print(f"{value}: {len(some)} calls, {sum(row['waits'] for row in some)} wait; {figures}")
+    for group in [*sorted({row["group"] for row in rows}), "all"]:
+        some = [row for row in rows if group in (row["group"], "all")]
+        figures = "; ".join("{} {:.1%} {:.1%}".format(mode, *score(some, mode)) for mode in MODES)
+        print(f"{group}: {len(some)} calls, {sum(row['waits'] for row in some)} wait; {figures}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--lines", type=Path)
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
-    rows = sweep(arguments.parts)
+    rows = sweep(arguments.lines)
     show(rows)
     if arguments.json:
         arguments.json.write_text(json.dumps(rows))

@@ -92,6 +92,28 @@ def default_device(layer):
         return torch.as_tensor([1.0]).is_meta, torch.asarray([1.0]).is_meta
 
 
+def autocast_in_inference_mode(layer):
+    x = torch.rand(2, 30, 3)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        return [
+            layer(x),
+            torch.einsum("bij,bkj->bik", x, x),
+            torch.nn.GRU(3, 2)(x),
+            torch.linalg.multi_dot([layer.weight] * 3),
+            torch.linalg.pinv(x),
+            # Autocast runs these in float32, and is off for their parts.
+            torch.cdist(x, x),
+            torch.pinverse(x),
+        ]
+
+
+def autocast_in_a_custom_operator(layer):
+    with torch.library._scoped_library("transparency", "FRAGMENT") as library, torch.no_grad(), torch.autocast("cpu"):
+        library.define("square(Tensor x) -> Tensor")
+        library.impl("square", lambda x: x @ x, "CPU")
+        return torch.ops.transparency.square(layer.weight)
+
+
 PROGRAMS = {
     "a subclass with its own rules": lambda layer: subclass(Labelled, layer),
     "a subclass with slots": lambda layer: subclass(Slotted, layer),
@@ -110,6 +132,8 @@ PROGRAMS = {
             branch_with_a_closure,
             scripted,
             default_device,
+            autocast_in_inference_mode,
+            autocast_in_a_custom_operator,
         )
     },
 }

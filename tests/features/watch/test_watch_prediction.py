@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +50,22 @@ WAITS = {
     "torch.distributions.Normal(y, 1.0, validate_args=False)": "upload",
     "host.pin_memory().cuda(non_blocking=True).sum().item()": "item",
     "(y.as_subclass(type('Kind', (torch.Tensor,), {})) + 1).tolist()": "tolist",
+    "y.type(torch.FloatTensor).tolist()": "type",
+    "y.type('torch.LongTensor').tolist()": "type",
+    "torch._foreach_copy_([y.detach()], [host])": "upload",
+    "y.sum().backward(torch.tensor(1.0))": "upload",
+    "torch.nn.functional.cross_entropy(y, y.argmax(1), y[0].detach(), label_smoothing=0.1)": "cross_entropy",
+    # Only the device argument says where.
+    "obs_cpu = numbers; torch.as_tensor(obs_cpu, device=device)": "upload",
+    "obs_cpu = numbers; bridge.to_torch(obs_cpu, device=device).tolist()": "tolist",
+    "cpus = 2; torch.zeros(cpus, device=device).tolist()": "tolist",
+    "torch.tensor(host.cpu().numpy(), device=device)": "upload",
+    "cpu_is_slow = False; host.to(device, non_blocking=cpu_is_slow)": "to",
+    "nowhere = None; torch.ones(2, device=nowhere).to(device)": "to",
+    "torch.load(saved(host), map_location='cpu')[:2].to(device)": "to",
+    "torch.load(saved(host))[:2].to(device)": "to",
+    "torch.load(saved(host), device).to(device)": "upload",
+    "(torch.load(saved(host)) * y).tolist()": "tolist",
     # Our own calls place tensors as torch's do.
     "bridge.to_torch(numbers, device=device).max().item()": "item",
     "bridge.to_torch(host, device=device).max().item(), host.max().item()": "item",
@@ -63,6 +80,9 @@ WAITS = {
 HARMLESS = [
     "host.sum().item()",
     "host[host > 0].unique()",
+    "torch.load(saved(host), map_location='cpu').tolist(), torch.load(saved(host)).tolist()",
+    "torch.tensor(len(y.to(device))).item(), y.type(torch.int32), y.type(y.type()), y.type()",
+    "lengths = torch.tensor([2, 1]); torch.nn.utils.rnn.unpad_sequence(y[:2].detach(), lengths)",
     "y.to(device).to(y.device).to(torch.float64)",
     "host.to(device, non_blocking=True), host.sum().item()",
     "torch.ones(2, device='cpu').tolist()",
@@ -82,12 +102,18 @@ HARMLESS = [
 ]
 
 
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return io.BytesIO(file.getvalue())
+
+
 def predicted(code):
     torch.manual_seed(0)
     model, host = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)), torch.rand(4, 2)
     names = {"torch": torch, "np": np, "copy": copy, "io": io, "bridge": bridge, "model": model, "host": host}
     with bridge.watch(predict=True) as watching:
-        exec(code, names | {"y": model(host), "device": "cpu", "numbers": np.arange(2)})
+        exec(code, names | {"y": model(host), "device": "cpu", "numbers": np.arange(2), "saved": saved})
     return [event for event in watching.events if event.kind == "predicted"]
 
 
@@ -99,6 +125,48 @@ def test_one_event_with_no_time(code):
 @pytest.mark.parametrize("code", HARMLESS)
 def test_no_event(code):
     assert predicted(code) == []
+
+
+@pytest.mark.parametrize("where", [None, "cpu"])
+def test_the_step_counters_of_a_resumed_optimizer_stay_on_the_host(where):
+    layer = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    file = saved(optimizer.state_dict())
+    with bridge.watch(predict=True) as watching:
+        optimizer.load_state_dict(torch.load(file, map_location=where))
+        optimizer.step()
+    assert [event.op for event in watching.events] == ["to"] * 4  # two moments of two parameters
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_batches_from_worker_processes_are_on_the_host():
+    device = "cpu"
+    with bridge.watch(predict=True) as watching:
+        for batch in torch.utils.data.DataLoader(torch.ones(2), 2, num_workers=1):
+            batch.tolist(), batch.to(device)
+    assert [event.op for event in watching.events] == ["to"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 on the CPU was checked from this version")
+def test_a_sharded_model_under_gloo(tmp_path):
+    code = f"""
+        import subprocess, sys, torch, torch.distributed as dist, tensorbridge as bridge
+        from torch.distributed.fsdp import fully_shard
+
+        rank = len(sys.argv) - 1
+        other = None if rank else subprocess.Popen([*sys.orig_argv, "second"])
+        dist.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", rank=rank, world_size=2)
+        model = fully_shard(torch.nn.Linear(4, 6), mesh=dist.init_device_mesh("cpu", (2,)))
+        with bridge.watch(predict=True) as watching:
+            model(torch.ones(2, 4)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor().item()
+        dist.destroy_process_group()
+        assert [event.op for event in watching.events] == ["item"], watching.events
+        assert rank or other.wait() == 0
+    """
+    run_python(code, **{"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
 
 
 def test_a_loader_that_was_made_and_started_before_the_watch():

@@ -135,7 +135,7 @@ class Watching(_feature_hooks.Watching):
     def placer(self, op: str, to: Any, given: Mapping[str, Any]) -> _feature_hooks.Placer:
         to_device = None
         if given.get("device") is not None:  # only now can the call's spelling be read
-            to_device = not _spelling.names_host(_spelling.words_of_call(*_spelling.OWN_CALLS))
+            to_device = not _spelling.names_host()
         elif isinstance(to, torch.Tensor):
             to_device = load("._residence", __package__).on_device(to)
 

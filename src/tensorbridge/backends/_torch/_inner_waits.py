@@ -41,6 +41,11 @@ def _fill(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -
     return Wait("fill", args[1]) if on_device(args[1]) and not on_device(args[0]) else None
 
 
+def _copies(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
+    waits = (_waits.copy_rule((*pair, *args[2:]), kwargs, on_device) for pair in zip(*args[:2], strict=False))
+    return next(filter(None, waits), None)
+
+
 def _where(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
     """Most operators pass a host tensor with no axes to the kernel as a number. This one uploads it."""
     scalars = [x for x in args if isinstance(x, torch.Tensor) and not x.ndim and not on_device(x)]
@@ -68,6 +73,7 @@ def _finds_its_range(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 # By an operator's name, for all of its overloads, or by its name and overload. A trailing underscore is dropped.
 _RULES: dict[str, WaitRule] = {
+    "_foreach_copy": _copies,
     # A tensor in the place of a number.
     "fill.Tensor": _fill,
     "masked_fill.Tensor": _reads("masked_fill", "values", 2),

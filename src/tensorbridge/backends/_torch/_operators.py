@@ -28,6 +28,14 @@ from . import _devices, _waits
 _KEY = "BackendSelect"
 _FREQUENT = ("copy_", "_local_scalar_dense", "index", "index_put_", "_index_put_impl_")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+# These wrap their number in a tensor on the device, which torch cannot hand to a Python kernel, such as ours for the
+# copy that casts it. Each has the number's position, and its twin that takes a tensor there.
+_aten = torch.ops.aten
+_WRAPPING = {
+    _aten.searchsorted.Scalar: (1, _aten.searchsorted.Tensor),
+    _aten.searchsorted.Scalar_out: (1, _aten.searchsorted.Tensor_out),
+    _aten.bucketize.Scalar: (0, _aten.bucketize.Tensor),
+}
 
 _lock = threading.RLock()
 _library: Any = None
@@ -71,6 +79,20 @@ def _kernel(operator: Any, rule: _waits.WaitRule, pass_on: Callable[..., Any]) -
     return torch.compiler.disable(kernel)
 
 
+def _unwrapping_kernel(position: int, twin: Any, pass_on: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `twin` with the number as an ordinary tensor, of the dtype that torch would cast it to."""
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        number, edges = args[position], args[1 - position]
+        if not _on_device(edges):
+            return pass_on(keys, *args, **kwargs)
+        cast = _as_tensor(number).to(torch.result_type(edges, number))  # unlike a constructor, it may overflow
+        x = torch.scalar_tensor(cast.item(), dtype=cast.dtype, device=edges.device)
+        return twin(*args[:position], x, *args[position + 1 :], **kwargs)
+
+    return torch.compiler.disable(kernel)
+
+
 @functools.cache
 def _operators() -> list[tuple[Any, _waits.WaitRule]]:
     key = getattr(torch.DispatchKey, _KEY)
@@ -95,6 +117,11 @@ def _register() -> None:
         _listeners[1]()
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         _library = _library or torch.library.Library("aten", "IMPL")
+        for operator, (position, twin) in _WRAPPING.items():
+            if (operator, _KEY) not in _hooked:
+                kernel = _unwrapping_kernel(position, twin, _passing_on(operator, _KEY))
+                _library.impl(operator, kernel, _KEY, with_keyset=True)
+                _hooked.add((operator, _KEY))
         for operator, rule in operators:
             key = "CUDA" if is_cuda_alone and operator.overloadpacket.__name__ in _FREQUENT else _KEY
             if _hooked.isdisjoint([(operator, key), (operator, _KEY)]):

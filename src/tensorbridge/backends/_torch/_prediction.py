@@ -95,6 +95,8 @@ def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """Whether a move goes to the device. None if it names no place, or a real device."""
     if method in ("cpu", "cuda"):
         return False if method == "cpu" else None if _has_cuda() else True
+    if method == "type":
+        return False if args and not isinstance(args[0], torch.dtype) and _spelling.names_host_type() else None
     where, _ = _devices.read_move(args, kwargs)
     if isinstance(where, torch.Tensor):
         return on_device(where) if where.is_cpu else None
@@ -102,7 +104,7 @@ def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None if _has_cuda() else True
     if not _devices.is_cpu(where):
         return None
-    return not _spelling.names_host(_spelling.words_of_call(method))
+    return not _spelling.names_host()
 
 
 def _move(op: str, x: Any, uploads: bool | None, blocks: bool, call: Callable[[], Any]) -> Any:
@@ -130,13 +132,13 @@ def _tensor_mover(method: str, original: Callable[..., Any]) -> Callable[..., An
     return move
 
 
-def _converter(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _converter(original: Callable[..., Any]) -> Callable[..., Any]:
     """`as_tensor` or `asarray`, which on the CPU hand a tensor back without calling an operator."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
         if not (args and _is_followed(args[0]) and _devices.is_cpu(kwargs.get("device"))):
             return original(*args, **kwargs)
-        uploads = not _spelling.names_host(_spelling.words_of_call(name))
+        uploads = not _spelling.names_host()
         return _move("upload" if uploads else "download", args[0], uploads, True, lambda: original(*args, **kwargs))
 
     return convert
@@ -206,6 +208,18 @@ def _one_hot(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return one_hot
+
+
+def _gradient_maker(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`backward` and `grad` accept a host gradient with no axes for a result on the device, and upload it."""
+
+    def make_grads(outputs: Any, gradients: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for y, gradient in zip(outputs, gradients, strict=False):
+            if _would_wait(y) and _is_followed(gradient) and not gradient.ndim and _residence.is_on_host(gradient):
+                observe(Wait("upload", gradient, "upload"), lambda: None)
+        return original(outputs, gradients, *args, **kwargs)
+
+    return make_grads
 
 
 def _scaler_maker(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -287,18 +301,20 @@ def _patch() -> None:
         _wrap(torch.amp.GradScaler, "step", _scaler_step)
     for name, op in _READS.items():
         _wrap(torch.Tensor, name, functools.partial(_reader, op))
-    for name in ("to", "cpu", "cuda", "type_as"):
+    for name in ("to", "cpu", "cuda", "type", "type_as"):
         _wrap(torch.Tensor, name, functools.partial(_tensor_mover, name))
     for name in ("to", "cpu", "cuda"):
         _wrap(torch.nn.Module, name, functools.partial(_module_mover, name))
     for name in ("as_tensor", "asarray"):
-        _wrap(torch, name, functools.partial(_converter, name))
+        _wrap(torch, name, _converter)
     for name in ("new_tensor", "new"):
         _wrap(torch.Tensor, name, _maker)
     _wrap(torch.Tensor, "as_subclass", _as_subclass)
     _wrap(torch.Tensor, "detach_", _detach_in_place)
     _wrap(torch.nn.functional, "one_hot", _one_hot)
     _wrap(torch, "cond", _cond)
+    if hasattr(torch.autograd, "_make_grads"):
+        _wrap(torch.autograd, "_make_grads", _gradient_maker)
     _wrap(torch.jit, "trace", _unfollowed)  # its tracer fails under any mode
     _patches.enter_context(torch.nn.modules.module.register_module_buffer_registration_hook(_mark_buffer))
     # A mode makes compiled code run eagerly anyway, which fullgraph=True would refuse.

@@ -21,9 +21,15 @@ _originals: dict[int, tuple[Any, object]] = {}  # of the views that `moved` has 
 
 
 def mark(x: Any, is_on_device: bool | None) -> None:
-    """None is for a tensor that torch's C++ made for itself, on the device of arguments that we did not see."""
+    """None is for a tensor whose place we cannot see, such as one that torch's C++ made for itself."""
     key, marks = id(x), _marks
     marks[key] = is_on_device, weakref.ref(x, lambda _: marks.pop(key, None))
+    if _is_distributed(x):  # the operators on its piece run out of a mode's sight
+        mark(x._local_tensor, is_on_device)
+
+
+def _is_distributed(x: Any) -> bool:
+    return type(x).__name__ == "DTensor" and hasattr(x, "_local_tensor")
 
 
 def is_unplaced(x: Any) -> bool:
@@ -31,10 +37,18 @@ def is_unplaced(x: Any) -> bool:
     return known is not None and known[0] is None
 
 
+def is_on_host(x: Any) -> bool:
+    """Whether it was seen to be put there. One with no mark may have been moved before the watch."""
+    known = _marks.get(id(x))
+    return known is not None and known[0] is False
+
+
 def on_device(x: Any) -> bool:
     known = _marks.get(id(x))
     if known is not None:
         return known[0] is True
+    if _is_distributed(x):
+        return True
     # A graph that has no mark was built before the watch, presumably by a module.
     return isinstance(x, torch.Tensor) and (isinstance(x, torch.nn.Parameter) or (x.requires_grad and not x.is_leaf))
 

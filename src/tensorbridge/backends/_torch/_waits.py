@@ -24,7 +24,7 @@ def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name
     return args[position] if len(args) > position else kwargs.get(name)
 
 
-def _copy(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
+def copy_rule(args: Sequence[Any], kwargs: Mapping[str, Any], on_device: OnDevice) -> Wait | None:
     destination, source = args[:2]
     downloads = on_device(source)
     if downloads == on_device(destination) or not isinstance(source, torch.Tensor) or not source.numel():
@@ -79,7 +79,7 @@ def _reading(op: str, cause: Cause, skips_empty: bool = False) -> WaitRule:
 
 
 _BY_NAME: dict[str, WaitRule] = {
-    "copy_": _copy,
+    "copy_": copy_rule,
     "equal": _equal,
     "index": _index,
     "mode": _mode,
