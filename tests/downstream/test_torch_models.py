@@ -98,6 +98,33 @@ def test_adapters_switched_off_for_a_reference(compile, checkpoints):
     assert model.get_model_status() == alone.get_model_status()
 
 
+class WithReference(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = peft.get_peft_model(llama(), peft.LoraConfig(r=2, init_lora_weights=False))
+
+    def forward(self, ids):
+        with torch.no_grad(), self.model.disable_adapter():
+            reference = self.model(ids).logits
+        return ((self.model(ids).logits - reference) ** 2).mean() * 0.1
+
+
+@BOTH_WAYS
+def test_adapters_switched_off_inside_the_module(compile):
+    assert_trains_alike(WithReference, lambda model, call, ids, xp: (call(ids), ()), compile)
+    f = bridge.as_function(model := WithReference().eval(), "jax")
+    assert_close(compile(f)(f.params, f.state, IDS)[0], model(torch.tensor(IDS)), atol=1e-4)
+
+
+@BOTH_WAYS
+def test_adapters_inside_a_reentrant_checkpoint_are_refused(compile):
+    model = llama().train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    f = bridge.as_function(peft.get_peft_model(model, peft.LoraConfig(r=2)), "jax")
+    with pytest.raises(Exception, match="use_reentrant=False"):
+        bridge.wait(compile(jax.grad(lambda params: f(params, f.state, IDS)[0].logits.sum()))(f.params))
+
+
 @BOTH_WAYS
 def test_a_feature_hook(compile):
     def make():

@@ -1,8 +1,10 @@
 """A module's hooks, caches, counters and flags act under as_function as they do in torch."""
 
 import copy
+import dataclasses
 import functools
 import pickle
+import random
 import threading
 import types
 
@@ -421,3 +423,123 @@ def test_a_function_is_pickled_and_copied(to):
 def test_a_pickled_function_of_the_first_format_opens():
     f = pickle.loads((ROOT / "tests/data/function-1.pickle").read_bytes())
     assert f(f.params, f.state, jnp.array([-4.0, 1.0]))[0].tolist() == [-1, 1]
+
+
+class Empty:
+    value = None
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object = None
+
+
+class Both(Slotted):
+    """Has slots and attributes."""
+
+
+SENTINEL = Empty()
+
+
+@OTHERS
+@BOTH_WAYS
+@pytest.mark.parametrize("kind", [Empty, Slotted, Both])
+def test_any_object_may_be_a_cache(to, in_graph, kind):
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("freq", torch.tensor([10.0, 20.0]))
+            self.cache, self.count, self.default = kind(), kind(), SENTINEL
+            self.table = functools.lru_cache(lambda n: self.freq * n)
+
+        def forward(self, x):
+            if self.cache.value is None:
+                self.cache.value = self.freq * 2
+            self.count.value = (self.count.value or 0) + 1
+            return x * self.cache.value * self.count.value * (self.default is SENTINEL) + self.table(3)
+
+    module, alone = Caching(), Caching()
+    call = applied(to, bridge.as_function(module, to), in_graph)
+    for x in (X, X, X[:2], X):
+        assert_close(call(make(to, x)), alone(torch.tensor(x)))
+    assert_close(module(torch.tensor(X)), alone(torch.tensor(X)))
+
+
+@needs("jax")
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("create", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(0), lambda generator: torch.rand((), generator=generator)),
+        (lambda: np.random.default_rng(0), lambda generator: generator.random()),
+        (lambda: np.random.RandomState(0), lambda generator: generator.randn()),
+        (lambda: random.Random(0), lambda generator: generator.random()),
+    ],
+)
+def test_a_module_draws_from_its_own_generator_once_a_call(create, draw, in_graph):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x**2 * draw(self.generator)
+
+    module, alone = Noisy(), create()
+    module.generator = create()
+    f = bridge.as_function(module, "jax")
+    for derive, factor in [(lambda g: g, 1), (jax.grad, 2), (jax.hessian, 2)]:
+        call = derive(lambda x: f({}, {}, x)[0])
+        call = jax.jit(call) if in_graph else call
+        for _ in range(2):
+            assert float(call(jnp.ones(()))) == pytest.approx(factor * float(draw(alone)))
+    assert draw(module.generator) == draw(alone)
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.steps = torch.zeros(2), 0
+
+    def encode(self, x):
+        self.memory, self.steps = x * 2, self.steps + 1
+        return x
+
+    def forward(self, x):
+        return x + self.memory * self.steps
+
+
+@OTHERS
+@pytest.mark.parametrize("through_parent", [False, True])
+@pytest.mark.parametrize("traced_first", [False, True])
+def test_a_compiled_call_reads_what_another_function_wrote(to, through_parent, traced_first):
+    module, alone = Remembers(), Remembers()
+    encode = applied(to, bridge.as_function(module, to, method="encode"), True)
+    decode = applied(to, bridge.as_function(nn.Sequential(module) if through_parent else module, to), True)
+    if traced_first:
+        read(decode(make(to, X[0])))
+    for x in X:
+        read(encode(make(to, x))), alone.encode(torch.tensor(x))
+        assert_close(decode(make(to, x)), alone(torch.tensor(x)))
+    module.steps = 0
+    assert_equal(decode(make(to, X[0])), X[0])
+
+
+@needs("jax")
+def test_a_trace_keeps_its_mode_and_hooks_though_the_module_has_set_some():
+    class Setting(Scale):
+        def prepare(self, x):
+            self.eval().register_forward_hook(lambda layer, args, y: y * 2)
+            return x
+
+        def forward(self, x):
+            return x + self.training
+
+    module = Setting()
+    f, prepare = bridge.as_function(module, "jax"), bridge.as_function(module, "jax", method="prepare")
+    prepare(f.params, {}, X)
+
+    @jax.jit
+    def call(x):
+        with module.train().register_forward_hook(lambda layer, args, y: -y):
+            y = f(f.params, {}, x)[0]
+        module.eval()
+        return y
+
+    assert_close(call(X), (X + 1) * -2)

@@ -3,6 +3,9 @@
 All mutable state is in *holders*: dicts, lists, sets, deques and the cells of closures. An object's holder is the dict
 of its attributes. *Wrappers*, such as tuples and bound methods, never change, but may refer to holders. Anything else
 is opaque: it is neither recorded nor copied.
+
+Some things have state, but a copy would not do for them: a random generator, an object with slots, and one without
+attributes, which may be a sentinel. They are *shared* by a module and its copies. The first two are their own holders.
 """
 
 from __future__ import annotations
@@ -15,31 +18,39 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from ..._runtime._executor import ATOMS
+from . import _generators
 
 Items = list[Any]  # what a holder holds: for a dict, its keys and then its values
 
 _DICTS = frozenset({dict, collections.OrderedDict, collections.defaultdict, collections.Counter})
-_HOLDERS = _DICTS | {list, set, collections.deque, CellType}
+_CONTAINERS = _DICTS | {list, set, collections.deque}
+_HOLDERS = _CONTAINERS | {CellType}
+_MEMOISED = type(functools.cache(len))
+_UNSET = object()
 # A module may refer to its trainer, and that to a whole data set.
 _MOST_ITEMS = 4096
 _MOST_OBJECTS_DEEP = 3
 _REGISTRIES = ("_parameters", "_buffers", "_modules")  # recorded whatever their size
 _OPAQUE_PACKAGES = (sys.stdlib_module_names - {"argparse"}) | {"jax", "tensorflow", "numpy", "pandas", "tensorbridge"}
 _NEUTRAL_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
-_OWN_WAYS = ("__del__", "__deepcopy__", "__reduce__", "__slots__")
+_OWN_WAYS = ("__del__", "__deepcopy__", "__reduce__")
 
 
 def read(holder: Any) -> Items:
     if type(holder) in _DICTS:
         return [*holder, *holder.values()]
-    if type(holder) is not CellType:
+    if type(holder) in _CONTAINERS:
         return list(holder)
+    if _generators.is_generator(type(holder)):
+        return [_generators.state_of(holder)]
+    if type(holder) is not CellType:
+        return [_read_slot(slot, holder) for slot in _slots_of(holder.__class__)]
     try:
         return [holder.cell_contents]
     except ValueError:  # the variable is not bound yet
@@ -53,13 +64,31 @@ def write(holder: Any, items: Items) -> None:
             holder.clear()
         for key, value in new.items():
             holder[key] = value
-    elif type(holder) is not CellType:
+    elif type(holder) in _CONTAINERS:
         holder.clear()
         (holder.update if type(holder) is set else holder.extend)(items)
+    elif _generators.is_generator(type(holder)):
+        _generators.set_state(holder, items[0])
+    elif type(holder) is not CellType:
+        for slot, x in zip(_slots_of(holder.__class__), items, strict=True):
+            if x is not _read_slot(slot, holder):
+                slot.__delete__(holder) if x is _UNSET else slot.__set__(holder, x)
     elif items:
         holder.cell_contents = items[0]
     elif read(holder):
         del holder.cell_contents
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: Any) -> list[Any]:
+    return [x for base in kind.__mro__ for x in vars(base).values() if type(x) is MemberDescriptorType]
+
+
+def _read_slot(slot: Any, x: Any) -> Any:
+    try:
+        return slot.__get__(x)
+    except AttributeError:
+        return _UNSET
 
 
 def as_dict(items: Items) -> dict[Any, Any]:
@@ -115,7 +144,7 @@ def _is_open_function(function: FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_ordinary(kind: type) -> bool:
-    """Whether an instance is no more than its attributes, so that an object with a copy of those is a copy of it."""
+    """Whether an instance is no more than its attributes and slots."""
     for base in kind.__mro__:
         where = str(base.__module__)
         if f"{where}.{base.__name__}" in _NEUTRAL_BASES:
@@ -125,7 +154,7 @@ def _is_ordinary(kind: type) -> bool:
         if any(vars(base).get(name) for name in _OWN_WAYS):
             return False
     try:
-        return hasattr(object.__new__(kind), "__dict__")
+        return hasattr(object.__new__(kind), "__dict__") or bool(_slots_of(kind))
     except TypeError:  # a class written in C
         return False
 
@@ -133,22 +162,36 @@ def _is_ordinary(kind: type) -> bool:
 class Snapshot:
     """The state that can be reached from `roots`, without going through the objects whose ids are `known`.
 
+    With `defers`, shared things are only listed, and each run records them for itself.
+
     Attributes:
-        holders: Every holder: first the dicts, then the other containers, then the cells.
+        holders: Every holder: first the dicts, then the other containers, then the rest.
         items: What each held, by its id.
         objects: The modules and other objects whose attributes are among the holders.
         tensors: Every tensor that was met.
-        globals: The containers and modules that the functions which were met name as global variables.
+        with_attributes: The tensors whose attributes are among the holders.
+        shared: The shared things that were deferred.
+        memoised: The functions with a `functools` cache.
+        globals: The containers, modules and generators that the functions which were met name as global variables.
         found: The holders, objects, wrappers and tensors, by their ids.
     """
 
-    def __init__(self, roots: Iterable[Any], known: Collection[int] = (), read: Callable[[Any], Items] = read) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        known: Collection[int] = (),
+        read: Callable[[Any], Items] = read,
+        defers: bool = False,
+    ) -> None:
         self.items: dict[int, Items] = {}
         self.objects: list[Any] = []
         self.tensors: list[Any] = []
+        self.with_attributes: list[Any] = []
+        self.shared: list[Any] = []
+        self.memoised: list[Any] = []
         self.globals: list[Any] = []
         self.found: dict[int, Any] = {}
-        self._read, self._any_size = read, set[int]()
+        self._read, self._defers, self._any_size = read, defers, set[int]()
         waiting = collections.deque((root, 0) for root in roots)
         while waiting:
             x, depth = waiting.popleft()
@@ -156,9 +199,9 @@ class Snapshot:
                 self.found[id(x)] = x
                 waiting += [(child, opened[1]) for child in opened[0] if type(child) not in ATOMS]
         holders = [self.found[key] for key in self.items]
-        self.holders = sorted(holders, key=lambda x: (type(x) not in _DICTS) + (type(x) is CellType))
+        self.holders = sorted(holders, key=lambda x: (type(x) not in _DICTS) + (type(x) not in _CONTAINERS))
         self._dict_count = sum(type(x) in _DICTS for x in holders)
-        self._container_count = sum(type(x) is not CellType for x in holders)
+        self._container_count = sum(type(x) in _CONTAINERS for x in holders)
         recorded = [self.items[id(x)] for x in self.holders]
         dicts, others = recorded[: self._dict_count], recorded[self._dict_count :]
         self._summary = (
@@ -179,6 +222,9 @@ class Snapshot:
             return self.items.setdefault(id(x), self._read(x)), depth
         if issubclass(kind, torch.Tensor):
             self.tensors.append(x)
+            if issubclass(kind, torch.nn.Parameter) or (kind is torch.Tensor and vars(x)):
+                self.with_attributes.append(x)
+                return [vars(x)], depth
             return (), depth
         if issubclass(kind, torch.nn.Module) and not issubclass(kind, torch.jit.ScriptModule):
             self.objects.append(x)
@@ -187,15 +233,24 @@ class Snapshot:
         if kind is FunctionType and _is_open_function(x):
             named = [x.__globals__.get(name) for name in x.__code__.co_names]
             self.globals += [y for y in named if type(y) in _HOLDERS or issubclass(type(y), torch.nn.Module)]
+            self.globals += [y for y in named if _generators.is_generator(type(y))]
+        if kind is _MEMOISED:
+            self.memoised.append(x)
         if kind is weakref.ref or 0 < len(parts_of(x)) <= _MOST_ITEMS:
             return parts_of(x), depth
-        if depth >= _MOST_OBJECTS_DEEP or not (kind is SimpleNamespace or _is_ordinary(kind)):
+        is_generator = _generators.is_generator(kind)
+        if not (is_generator or (depth < _MOST_OBJECTS_DEEP and (kind is SimpleNamespace or _is_ordinary(kind)))):
             return None
-        if not vars(x) and kind is not SimpleNamespace:  # it may be a sentinel, which is known by its identity
+        is_holder = is_generator or (kind is not SimpleNamespace and bool(_slots_of(kind)))
+        if self._defers and (is_holder or not (vars(x) or kind is SimpleNamespace)):
+            self.shared.append(x)
             return None
+        children = self.items.setdefault(id(x), self._read(x)) if is_holder else []
+        if is_generator or not kind.__dictoffset__:
+            return children, depth + 1
         self.objects.append(x)
         self._any_size.add(id(vars(x)))
-        return [vars(x)], depth + 1
+        return [*children, vars(x)], depth + 1
 
     def summarise(self, holders: Sequence[Any]) -> tuple[list[int], Items]:
         """The lengths and items of our holders, or of their copies. Every call needs this, so its loops are all C's."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -71,6 +71,7 @@ class Stage:
     def __init__(self, snapshot: Snapshot, tensors: dict[int, Any], in_place: bool) -> None:
         self._snapshot, self._counterparts, self._in_place = snapshot, dict(tensors), in_place
         self._present: dict[int, Items] | None = None  # if it is in place, and differs from the snapshot
+        self._has_released = False
 
     def __enter__(self) -> Stage:
         snapshot, counterparts = self._snapshot, self._counterparts
@@ -90,6 +91,9 @@ class Stage:
                     twin = object.__new__(type(x))
                     object.__setattr__(twin, "__dict__", counterparts[id(vars(x))])
                 counterparts[id(x)] = twin
+        for x in snapshot.with_attributes:
+            if id(x) in counterparts:
+                counterparts[id(x)].__dict__ = self.counterpart(vars(x))
         self._link(counterparts)
         self._summary = snapshot.summarise(self._holders)
         return self
@@ -125,9 +129,20 @@ class Stage:
     def counterpart(self, x: Any) -> Any:
         return self._counterparts.get(id(x), x)
 
+    def release(self, tensors: Collection[int]) -> None:
+        """The counterparts of the tensors with these ids stand for them no more, and are a change wherever they are."""
+
+        def refers(x: Any) -> bool:
+            return id(x) in tensors or any(map(refers, parts_of(x)))
+
+        linked = [x for _, name, value in self._snapshot.tensor_links for x in (value if name is None else [value])]
+        for x in filter(refers, linked):
+            self._counterparts.pop(id(x), None)
+            self._has_released = True
+
     def changes(self) -> list[Change]:
         """What has changed since the block began. The holders are the originals, and the new values are the run's."""
-        if self._snapshot.matches(self._holders, self._summary):
+        if not self._has_released and self._snapshot.matches(self._holders, self._summary):
             return []
         return [
             change for pair in zip(self._snapshot.holders, self._holders, strict=True) for change in self._in(*pair)

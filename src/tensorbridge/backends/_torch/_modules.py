@@ -26,6 +26,7 @@ class ModuleTensors:
 
     Attributes:
         aliases: For each later name of a tied tensor, its first.
+        slots: For each place, the id of the dict in which torch keeps it, and its key there.
     """
 
     def __init__(self, module: Any) -> None:
@@ -34,12 +35,14 @@ class ModuleTensors:
                 f"as_function needs a torch.nn.Module, not {type(module).__name__}. For a plain function, use "
                 '@accepts("torch", grad=True).'
             )
+        self._module = module
         self.places: list[Place] = []
         self.first_places: dict[str, Place] = {}
         self.aliases: dict[str, str] = {}
         names: dict[int, str] = {}
         self.parameters = self._find(module, "named_parameters", names)
         self.buffers = self._find(module, "named_buffers", names)
+        self.slots = {(id(x), key) for owner, key, _ in self.places for x in (owner._parameters, owner._buffers)}
 
     def _find(self, module: Any, members: str, names: dict[int, str]) -> list[str]:
         found = []
@@ -62,14 +65,27 @@ class ModuleTensors:
         return getattr(place.owner, place.key)
 
     def names_by_id(self) -> dict[int, str]:
-        """The name of each tensor that is in one of the places now."""
-        found = [(getattr(place.owner, place.key, None), place.name) for place in self.places]
-        for x, name in found:
+        """The name of each tensor that is in one of the places now. A module that has outgrown them is refused."""
+        modules, names, lost = list(self._module.modules()), dict[int, str](), []
+        owners = set(map(id, modules))
+        for owner, key, name in self.places:
+            x = getattr(owner, key, None)
             if not isinstance(x, torch.Tensor):
                 raise InvalidArgumentError(f"the module no longer has the tensor {name!r}. Call as_function again.")
-        return {id(x): name for x, name in found}
+            if names.setdefault(id(x), name) != name:
+                raise InvalidArgumentError(f"{name!r} is now tied to {names[id(x)]!r}. Call as_function again.")
+            if id(owner) not in owners or (key not in owner._parameters and key not in owner._buffers):
+                lost.append(name)
+        # A layer that is gone does no harm, unless other tensors have come in its place.
+        if lost and any(id(x) not in names for x in (*self._module.parameters(), *self._module.buffers())):
+            raise InvalidArgumentError(
+                f"the module's {lost[0]!r} has been replaced, so the array that is passed for it would be ignored. "
+                "Call as_function again."
+            )
+        return names
 
     def store(self, values: Mapping[str, Any]) -> None:
+        self.names_by_id()
         with torch.no_grad():
             for name, value in values.items():
                 self[name].copy_(value)
@@ -98,6 +114,10 @@ def graph_of(outputs: Iterable[Any]) -> Iterator[Any]:
             yield node
 
 
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
 def mark_as_carrying(tensors: Iterable[Any]) -> None:
     """Note that these depend on values that the caller's framework was differentiating."""
     for x in tensors:
@@ -111,16 +131,20 @@ def is_carrying(node: Any) -> bool:
 
 def separate(tensors: Sequence[Any], lent: Iterable[Any]) -> None:
     """Give memory of their own to the tensors that are views of `lent` ones."""
-    plain = [x for x in tensors if x.layout is torch.strided and type(x) in (torch.Tensor, torch.nn.Parameter)]
+    plain = list(filter(is_plain, tensors))
     addresses = {x.untyped_storage().data_ptr() for x in lent if has_values(x)} if plain else ()
     for x in plain:
         if x.untyped_storage().data_ptr() in addresses:
             x.data = x.data.clone()
 
 
+def is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
+
+
 def has_values(x: Any) -> bool:
     """False for a tensor of one of torch.func's transforms, which means nothing outside it."""
-    if x.layout is not torch.strided or type(x) is not torch.Tensor:
+    if not is_plain(x):
         return True
     try:
         x.data_ptr()
