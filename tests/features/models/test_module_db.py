@@ -17,6 +17,11 @@ pytestmark = [needs("torch", "jax", "expecttest"), pytest.mark.once, pytest.mark
 
 PARTS = 40
 CHOSEN = 12
+# What torch computes and we refuse with an error of ours, by module and way.
+REFUSED = {
+    ("nn.CTCLoss", "under jit"): "result_shapes=",  # sample lengths of zero do not fit its targets
+    ("nn.LinearCrossEntropyLoss", "second order"): "torch cannot compute",  # its chunks are written with out=
+}
 
 
 @functools.cache
@@ -132,6 +137,11 @@ def difference(found, expected):
     return None
 
 
+def is_known_refusal(name, way, error):
+    words = REFUSED.get((name.split()[0], way))
+    return words is not None and isinstance(error, bridge.BridgeError) and words in str(error)
+
+
 def faults(name, *sample):
     """Where torch has no such derivative, we may refuse."""
     right, given = {}, {}
@@ -144,7 +154,8 @@ def faults(name, *sample):
         try:
             found = jax.block_until_ready(ours(*arrays))
         except Exception as error:
-            if expected is not None or not isinstance(error, bridge.BridgeError):
+            may_refuse = expected is None or is_known_refusal(name, way, error)
+            if not (may_refuse and isinstance(error, bridge.BridgeError)):
                 yield f"{name}, {way}: {type(error).__name__}: {str(error)[:300]}"
             continue
         if expected is not None and (wrong := difference(found, expected)):
@@ -156,7 +167,8 @@ def faults(name, *sample):
             jax.jit(lambda given: {way: right[way][0](*given[way]) for way in right})(given)
         )
     except Exception as error:
-        yield f"{name}, under jit: {type(error).__name__}: {str(error)[-300:]}"
+        if not is_known_refusal(name, "under jit", error):
+            yield f"{name}, under jit: {type(error).__name__}: {str(error)[-300:]}"
         return
     for way, (_, expected) in right.items():
         if wrong := difference(compiled[way], expected):
