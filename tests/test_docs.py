@@ -27,9 +27,9 @@ RUN_PAGES = """
 
 @pytest.mark.once
 @EVERYTHING
-def test_snippets():
+def test_snippets(tmp_path):
     """Each page is one program, and prints what it shows. They share a process only to import the frameworks once."""
-    run_python(RUN_PAGES, arguments=PAGES)
+    run_python(RUN_PAGES, arguments=PAGES, cwd=tmp_path)
 
 
 @pytest.mark.once
