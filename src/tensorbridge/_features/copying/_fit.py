@@ -63,8 +63,9 @@ def _as_standard(dtype: DType) -> DType:
 
 def _differ(block: NDArray, cast: NDArray) -> bool:
     wide = np.promote_types(_as_standard(block.dtype), np.float64)
-    before, after = block.astype(wide), cast.astype(np.promote_types(wide, _as_standard(cast.dtype)))
-    return not np.array_equal(before, after, equal_nan=True)
+    before, after = block.astype(wide, copy=False), cast.astype(np.promote_types(wide, _as_standard(cast.dtype)))
+    unequal = before != after
+    return bool(unequal.any()) and not np.isnan(before[unequal]).all()  # a NaN that changed is already refused
 
 
 def _cast_in_blocks(values: NDArray, target: DType) -> Iterator[tuple[NDArray, NDArray]]:
