@@ -70,6 +70,28 @@ def test_an_error_in_mxnets_engine_reaches_the_result():
     assert bridge.fetch(mx.np.empty((0, 2))).result().shape == (0, 2)
 
 
+@needs("mxnet")
+def test_no_call_swallows_the_error_that_mxnet_raises_only_once():
+    run_python("""
+        import time, mxnet as mx, numpy as np, pytest, tensorbridge as bridge
+        calls = [
+            bridge.to_numpy,
+            lambda x: bridge.to_numpy([x, x]),
+            lambda x: bridge.convert_tree({"a": x}, "numpy"),
+            lambda x: bridge.fetch([x]).result(),
+            lambda x: list(bridge.prefetch([x], "numpy")),
+            lambda x: bridge.copy_into(np.zeros((2, 2), "f4"), x),
+            bridge.accepts("numpy")(np.sum),
+        ]
+        for call in calls * 2:  # to be planned, and then from the cache
+            broken = mx.nd.random.normal(0, -1, (2, 2))
+            while not bridge.is_ready(broken):
+                time.sleep(0.001)
+            with pytest.raises(mx.MXNetError):
+                call(broken)
+    """)
+
+
 @pytest.mark.skipif("jax" not in queueing_backends(), reason="needs an asynchronous JAX")
 def test_an_error_in_a_jax_computation_reaches_the_result():
     def fail(x):

@@ -161,6 +161,8 @@ def remedies(attempt, message):
 
 
 def dense(result):
+    if str(getattr(result, "dtype", "")) == "torch.complex32":  # older ml_dtypes has none
+        result = result.to(torch.complex64)
     for method in ("toarray", "todense", "to_dense"):
         if hasattr(result, method):
             return read(getattr(result, method)())

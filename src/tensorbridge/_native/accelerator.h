@@ -75,7 +75,7 @@ bool run_kernel(tb_job *job, const Kernel *kernel);
 
 /* runner.c */
 typedef struct {
-    PyObject *request_at, *identify, *run_one, *start_some, *finished, *refuse_lossy, *warn_lossy, *observers;
+    PyObject *our_error, *request_at, *identify, *run_one, *start_some, *finished, *refuse_lossy, *warn_lossy, *observers;
 } engine;
 typedef enum { FAILED, AS_IS, IN_C, IN_PYTHON } outcome;
 typedef struct {

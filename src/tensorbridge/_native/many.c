@@ -50,6 +50,8 @@ static outcome open_leaf(table *t, Py_ssize_t i, PyObject *x, PyObject *request,
     if (kind == LEAF_ARRAY && (l->twin = find_twin(t, i, mix(0, (uintptr_t)x), same_object)) != i)
         return t->leaves[l->twin].how == IN_PYTHON ? IN_PYTHON : AS_IS;
     outcome how = kind == LEAF_UNKNOWN ? FAILED : open_job(j, request, context);
+    /* A framework's error is final: MXNet raises a failed computation's only once, and then gives what is in memory. */
+    if (how == FAILED && kind != LEAF_UNKNOWN && !PyErr_ExceptionMatches(python.our_error)) return FAILED;
     if (how == IN_C && !memory_is_values(j->exchange, j->memory, &j->source)) how = FAILED;
     if (how != IN_C) Py_CLEAR(j->recipe);
     if (how == FAILED) return clear_error_for_fallback() ? IN_PYTHON : FAILED; /* which adds the path to the error */

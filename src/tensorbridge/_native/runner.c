@@ -102,7 +102,7 @@ PyObject *convert(PyObject *module, PyObject *const *args, Py_ssize_t count) {
 
 PyObject *connect_engine(PyObject *module, PyObject *args) {
     engine given;
-    if (!PyArg_ParseTuple(args, "OOOOOOOO!", &given.request_at, &given.identify,
+    if (!PyArg_ParseTuple(args, "OOOOOOOOO!", &given.our_error, &given.request_at, &given.identify,
                           &given.run_one, &given.start_some, &given.finished, &given.refuse_lossy, &given.warn_lossy,
                           &PyList_Type, &given.observers))
         return NULL;

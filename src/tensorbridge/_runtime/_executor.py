@@ -142,6 +142,6 @@ convert: Callable[[Any, Request], Any] = _convert
 start: Callable[[Iterable[Any], Request, Locate, str], Pending | Finished] = _start
 if accelerator is not None:
     _policies = (_policy.refuse_lossy, _policy.warn_lossy, _events.observers)
-    accelerator.connect(_cache.request_at, _targets.identify, _run_one, _start_some, Finished, *_policies)
+    accelerator.connect(BridgeError, _cache.request_at, _targets.identify, _run_one, _start_some, Finished, *_policies)
     convert, start = accelerator.convert, accelerator.start
 _ENGINE = Engine(open=_open, start=start, warn=_sites.warn_once)

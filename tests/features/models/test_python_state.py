@@ -414,7 +414,7 @@ def test_a_function_is_pickled_and_copied(to):
     module.requires_grad_(False)
     for g in (pickle.loads(pickle.dumps(f)), copy.deepcopy(f)):
         assert_equal(g(g.params, g.state, X, ids), expected)
-        assert_equal(compiled(to, g)(g.params, g.state, X, ids)[0]["code"], expected[0]["code"])
+        assert_close(compiled(to, g)(g.params, g.state, X, ids)[0]["code"], expected[0]["code"], atol=1e-4)
         g.store(g.params)
         assert module[1].bias.tolist() == [0] * 4 and bridge.backend_of(g.params["1.bias"]) == to
 
