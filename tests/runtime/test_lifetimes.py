@@ -16,6 +16,7 @@ from oracle import BACKENDS, aligned, among, assert_same, forget, make, needs, r
 import tensorbridge as bridge
 from tensorbridge._core import _dlpack
 from tensorbridge._native import accelerator
+from tensorbridge._runtime._cache import request_at
 
 VALUES = np.arange(4096, dtype=np.float32)
 PAIRS = list(itertools.permutations(BACKENDS, 2))
@@ -86,6 +87,12 @@ def test_reference_counts_stay_flat(source, target):
         grown(),
         allocated_blocks() - blocks,
     )
+
+
+@pytest.mark.skipif(accelerator is None, reason="the index is the accelerator's")
+def test_a_reader_that_left_the_index_comes_back_as_itself():
+    request = request_at("numpy", {})
+    assert request.native_reader(VALUES) is request.native_reader(VALUES)
 
 
 def test_threads_convert_while_the_cache_is_emptied():

@@ -93,6 +93,7 @@ class Request:
         self.leaves_host = not (can.lives_on_host if device is None else device.is_host)
         self._kept = _NOT_NUMBERS if options.literals else ATOMS
         self._readers: dict[type, Reader] = {}
+        self._native_readers: dict[type, NativeReader] = {}
         self._variants: dict[tuple[Any, ...], Request] = {}
         self._targets: dict[Device | SourceState, ResolvedTarget] = {}
         # What else a recipe depends on, such as the current GPU or JAX's 64-bit mode; None if nothing does.
@@ -159,7 +160,7 @@ class Request:
     def native_reader(self, x: Any) -> NativeReader:
         reader, kind = self.reader_for(x), type(x)
         leaf = Leaf.NUMBER if kind in ATOMS else Leaf.ARRAY if reader.is_array else Leaf.UNKNOWN
-        return NativeReader(
+        made = NativeReader(
             as_is=reader.as_is,
             fast=reader.fast,
             exchange=reader.exchange,
@@ -167,6 +168,8 @@ class Request:
             alignment=self.backend.capabilities().alignment or 1,
             context=self._context,
         )
+        # Recipes are indexed by its identity, so a new one after each eviction would fill the index.
+        return self._native_readers.get(kind) or _keep(self._native_readers, kind, made)
 
     def native_recipe(
         self, x: Any, alignment: int, access: str, writable: bool, gpu: int, dtype: DType, layout: int
