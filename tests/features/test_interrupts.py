@@ -35,3 +35,25 @@ def test_one_during_a_fork_does_not_lock_other_threads_out_of_importing():
         thread.join(60)
         assert not thread.is_alive()
     """)
+
+
+def test_one_at_the_start_of_a_block_does_not_leave_its_lock_held():
+    run_python("""
+        import random, signal
+        from tensorbridge._core._threads import Condition
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+
+        def spin(condition):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+            while True:
+                with condition:
+                    pass
+
+        for _ in range(500):
+            condition = Condition()
+            try:
+                spin(condition)
+            except KeyboardInterrupt:
+                assert not condition._is_owned()
+    """)

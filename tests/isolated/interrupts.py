@@ -91,6 +91,8 @@ def main(turn, count):
                     turn()
             except KeyboardInterrupt:
                 pass
+            except ValueError as error:  # JAX makes one of an interrupt inside its caches
+                assert "KeyboardInterrupt" in str(error)
             assert all(each.exc_type is KeyboardInterrupt for each in swallowed), swallowed
             assert not _events.state.quiet, "the policy and the watches would be off for good"
             swallowed.clear()

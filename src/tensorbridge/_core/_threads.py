@@ -2,7 +2,7 @@
 
 KeyboardInterrupt can be raised between any two calls of Python code. `threading.Condition` takes and releases its lock
 in Python code, so an interrupt can leave it held for good, and so can events, semaphores, futures, executors and
-`Thread.start`, which are built on it. `queue.SimpleQueue` and `with` on a plain lock are in C, and so are safe.
+`Thread.start`, which are built on it. `queue.SimpleQueue` is in C, and so is safe.
 """
 
 from __future__ import annotations
@@ -16,19 +16,22 @@ import threading
 class Condition(threading.Condition):
     """A `threading.Condition` whose `with` block always releases the lock."""
 
-    # Properties, so that `with` calls the lock's own methods, with no Python frame in between.
-    __enter__ = property(operator.attrgetter("_reentrant.__enter__"))  # type: ignore[assignment]
-    __exit__ = property(operator.attrgetter("_reentrant.__exit__"))  # type: ignore[assignment]
+    # A property, so that `with` calls the lock's own method, with no Python frame in between.
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))  # type: ignore[assignment]
 
-    def __init__(self) -> None:
-        self._reentrant = threading.RLock()
-        super().__init__(self._reentrant)
+    def __enter__(self) -> bool:
+        try:  # after the lock's own `__enter__`, Python 3.14 handles signals before the block has begun
+            return self.acquire()
+        except BaseException:
+            if self._is_owned():  # type: ignore[attr-defined]
+                self.release()
+            raise
 
     def wait(self, timeout: float | None = None) -> bool:
         try:
             return super().wait(timeout)
         except BaseException:
-            if not self._reentrant._is_owned():  # type: ignore[attr-defined]
+            if not self._is_owned():  # type: ignore[attr-defined]
                 self.acquire()  # for the caller's block to release
             raise
 

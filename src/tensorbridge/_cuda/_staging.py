@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core._dtypes import NDArray
+from .._core._threads import Condition
 from . import _driver
 
 BLOCK_BYTES = 8 << 20  # also the chunk of a large transfer
@@ -54,7 +54,7 @@ class Pool:
     """Pieces are cut from one open block after another."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Condition()  # for its `with` block, which Ctrl-C cannot leave locked
         self._blocks: list[Block] = []  # the oldest first; the last is the open one
         self._span: NDArray | None = None
         self._used = BLOCK_BYTES

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._core import _threads
 from .._core._errors import InvalidArgumentError, check_choice
 from .._core._imports import load
 from .._core._options import Part, Unsupported
@@ -68,7 +68,7 @@ class deferred:
         self._target, self._scalars = host_request("numpy" if to is None else to, unsupported), to is None
         self._part = part
         self._calls: collections.deque[Fetched[dict[Any, Any]]] = collections.deque()
-        self._lock = threading.RLock()  # held in `with` blocks alone, which Ctrl-C cannot leave locked
+        self._lock = _threads.Condition()  # for its `with` block, which Ctrl-C cannot leave locked
         self._is_open = self._is_calling = False
 
     def __enter__(self) -> deferred:

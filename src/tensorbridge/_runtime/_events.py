@@ -7,6 +7,7 @@ import threading
 from typing import Any, NamedTuple
 
 from .._core._hooks import Cause
+from .._core._threads import Condition
 
 
 class Frame(NamedTuple):
@@ -56,7 +57,7 @@ class RawEvent(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.lock: Any = threading.RLock()
+        self.lock: Any = Condition()
 
     quiet = property(lambda self: self.lock._is_owned())
 
