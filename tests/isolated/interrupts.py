@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 
@@ -89,6 +90,7 @@ def main(turn, count):
                 os.write(sender.stdin.fileno(), b"!")
                 while not swallowed:
                     turn()
+                    time.sleep(0)  # CPython can overlook a signal until the GIL next changes hands
             except KeyboardInterrupt:
                 pass
             except ValueError as error:  # JAX makes one of an interrupt inside its caches

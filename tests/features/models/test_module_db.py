@@ -84,6 +84,11 @@ def both_functions(info, sample, dtype, training):
     return native, ours, (*params, *(leaves[n].detach().contiguous() for n in places))
 
 
+def where_defined(results, derivatives):
+    """NaN where the result is: outside a function's domain, torch's two modes give different derivatives."""
+    return tuple(derivative + 0 * y for y, derivative in zip(results, derivatives, strict=True))
+
+
 def ways(native, ours, values):
     """For each transform, a function of torch, the same of JAX, and their argument."""
     functional = torch.autograd.functional
@@ -113,8 +118,8 @@ def ways(native, ours, values):
         "values": (native, ours, values),
         "vjp": (torch_vjp, jax_vjp, values),
         "jvp": (
-            functools.partial(torch_jvp, lambda *xs: native(*xs)[0]),
-            lambda *xs: jax.jvp(outputs, xs, in_jax[0])[1],
+            lambda *xs: where_defined(native(*xs)[0], torch_jvp(lambda *xs: native(*xs)[0], *xs)),
+            lambda *xs: where_defined(*jax.jvp(outputs, xs, in_jax[0])),
             values,
         ),
         "vmap": (torch_vmap, jax.vmap(outputs), rows),
@@ -143,19 +148,20 @@ def is_known_refusal(name, way, error):
 
 
 def faults(name, *sample):
-    """Where torch has no such derivative, we may refuse."""
-    right, given = {}, {}
+    """Where torch has no such derivative, we may refuse, or pass on its own refusal."""
+    right, given, refusals = {}, {}, set()
     for way, (native, ours, values) in ways(*both_functions(*sample)).items():
         try:
             expected = native(*values)
-        except RuntimeError:
+        except RuntimeError as error:
             expected = None
+            refusals.add(str(error))
         arrays = bridge.convert_tree(values, "jax")
         try:
             found = jax.block_until_ready(ours(*arrays))
         except Exception as error:
             may_refuse = expected is None or is_known_refusal(name, way, error)
-            if not (may_refuse and isinstance(error, bridge.BridgeError)):
+            if not (may_refuse and isinstance(error, bridge.BridgeError)) and str(error) not in refusals:
                 yield f"{name}, {way}: {type(error).__name__}: {str(error)[:300]}"
             continue
         if expected is not None and (wrong := difference(found, expected)):

@@ -19,6 +19,16 @@ PARTS = 40
 CHOSEN = 12
 ONCE_WRONG = [("linalg.pinv", "complex128"), ("pow", "float64"), ("float_power", "float64")]
 UNINITIALISED = ("empty", "new_empty", "resize_")
+# torch's forward rules contradict its backward pass. Ours is then the backward pass's, as docs/gradients.md says.
+MODES_DISAGREE = {
+    *("linalg.cholesky", "linalg.cholesky_ex", "cholesky_inverse", "linalg.eigh float64", "triangular_solve"),
+    *("svd", "linalg.svd", "svd_lowrank", "pca_lowrank", "as_strided_scatter", "scatter_reduce.prod"),
+    *(
+        f"nn.functional.{name}"
+        for name in ("embedding", "max_unpool1d", "max_unpool2d", "linear_cross_entropy.chunked")
+    ),
+}
+REFUSED = {("nn.functional.linear_cross_entropy.chunked_none", "second order")}  # its chunks are written with out=
 
 
 @functools.cache
@@ -72,7 +82,7 @@ def choose_sample(op, dtype):
     return None
 
 
-def ways(function, crossed, tensors, results, is_random):
+def ways(function, crossed, tensors, results, is_random, modes_disagree):
     """For each transform: torch's answer, and a function of JAX arrays that should give it."""
     varied, counted = ([n for n, x in enumerate(each) if is_inexact(x)] for each in (tensors, results))
     primals = [tensors[n] for n in varied]
@@ -108,6 +118,10 @@ def ways(function, crossed, tensors, results, is_random):
     def jvp(*arrays):
         return jax.jvp(partial(crossed, arrays, lambda x: x), [arrays[n] for n in varied], as_numpy(tangents))[1]
 
+    def native_jvp():
+        run = torch.autograd.functional.jvp if modes_disagree else torch.func.jvp
+        return run(lambda *values: tuple(native(*values)), tuple(primals), tuple(tangents))[1]
+
     def native_vmap():
         columns = zip(*(function(*(x[n].clone() for x in rows)) for n in range(2)), strict=True)
         return [torch.stack(column) for column in columns]
@@ -119,7 +133,7 @@ def ways(function, crossed, tensors, results, is_random):
         yield "vmap", native_vmap, lambda *arrays: jax.vmap(crossed)(*as_numpy(rows))
     if varied and counted:
         yield "vjp", lambda: native_vjp(1), lambda *arrays: vjp(arrays, [arrays[n] for n in varied])
-        yield "jvp", lambda: torch.func.jvp(native, tuple(primals), tuple(tangents))[1], jvp
+        yield "jvp", native_jvp, jvp
         yield "second order", lambda: native_vjp(2), second
 
 
@@ -147,7 +161,8 @@ def faults(name, dtype):
     declared = [(tuple(y.shape), y.dtype) for y in results]  # our own samples suit only some operators
     crossed = bridge.accepts("torch", grad=True, result_shapes=lambda *arrays: declared)(function)
     arrays, right, refusals = bridge.convert_tree(tensors, "jax"), {}, set()
-    for way, native, ours in ways(function, crossed, tensors, results, is_random):
+    modes_disagree = not MODES_DISAGREE.isdisjoint({name, f"{name} {dtype}"})
+    for way, native, ours in ways(function, crossed, tensors, results, is_random, modes_disagree):
         expected = None
         try:
             expected = native()
@@ -157,7 +172,7 @@ def faults(name, dtype):
             found = jax.block_until_ready(ours(*arrays))
         except Exception as error:
             # JAX does not say which mode will follow, so a jvp meets torch's own refusal of reverse mode too.
-            is_fair = expected is None and isinstance(error, bridge.BridgeError)
+            is_fair = (expected is None or (name, way) in REFUSED) and isinstance(error, bridge.BridgeError)
             if not is_fair and str(error) not in refusals:
                 yield f"{name} {dtype} {way}: {type(error).__name__}: {str(error)[:200]}"
             continue
