@@ -158,6 +158,9 @@ class Request:
     # The accelerator calls these two when its index has no entry.
 
     def native_reader(self, x: Any) -> NativeReader:
+        # Recipes are indexed by its identity, so a new one after each eviction would fill the index.
+        if (known := self._native_readers.get(type(x))) is not None:
+            return known
         reader, kind = self.reader_for(x), type(x)
         leaf = Leaf.NUMBER if kind in ATOMS else Leaf.ARRAY if reader.is_array else Leaf.UNKNOWN
         made = NativeReader(
@@ -168,8 +171,7 @@ class Request:
             alignment=self.backend.capabilities().alignment or 1,
             context=self._context,
         )
-        # Recipes are indexed by its identity, so a new one after each eviction would fill the index.
-        return self._native_readers.get(kind) or _keep(self._native_readers, kind, made)
+        return _keep(self._native_readers, kind, made)
 
     def native_recipe(
         self, x: Any, alignment: int, access: str, writable: bool, gpu: int, dtype: DType, layout: int
