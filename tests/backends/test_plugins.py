@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from oracle import BACKENDS, among, assert_same, make, needs, pending, queueing_backends, run_python
+from oracle import BACKENDS, among, assert_same, forget, make, needs, pending, queueing_backends, run_python
 
 import tensorbridge as bridge
 from tensorbridge import testing
@@ -113,6 +113,7 @@ def test_a_plug_in_gets_the_fast_path(requires_grad, monkeypatch):
     from tensorbridge_warp import WarpBackend
 
     x = wp.array(A, device="cpu", requires_grad=requires_grad)
+    forget()  # or a full cache might empty itself during the first call
     bridge.to_numpy(x)
     monkeypatch.setattr(WarpBackend, "describe", lambda *_: pytest.fail("it was described"))
     monkeypatch.setattr(_rules, "plan", lambda *_: pytest.fail("it was planned again"))

@@ -12,6 +12,7 @@ from oracle import BACKENDS, address, aligned, assert_same, forget, have, make, 
 from released_plugin import Bay, Crate, Crates
 
 import tensorbridge as bridge
+from tensorbridge._core._facts import OFF_BOUNDARY
 from tensorbridge._plan import _rules
 from tensorbridge._runtime import _cache
 from tensorbridge.backends import Device
@@ -56,9 +57,9 @@ if have("pandas") and have("pyarrow") and have("array_api_strict"):
 
 @pytest.fixture
 def plans(monkeypatch):
-    """The facts that the planner has been asked about."""
+    """The arguments of each call of the planner."""
     asked, plan = [], _rules.plan
-    monkeypatch.setattr(_rules, "plan", lambda facts, *rest: asked.append(facts) or plan(facts, *rest))
+    monkeypatch.setattr(_rules, "plan", lambda *arguments: asked.append(arguments) or plan(*arguments))
     forget()
     with bridge.policy(sync="allow"):
         yield asked
@@ -71,8 +72,12 @@ def test_every_source_and_target_is_planned_once(to, plans):
         for n in range(2, 12):
             x = source(n)
             assert bridge.to_numpy(bridge.convert(x, to, copy=True)).shape == bridge.to_numpy(x).shape
-        # Memory that is built for the call, or by a framework, lands on or off the target's boundary by chance.
-        assert len(plans) <= 5, kind
+        assert all(plans.count(each) == 1 for each in plans), kind
+        # By chance, memory lands on or off the target's boundary, and work has finished or not.
+        settled = {
+            (facts.state.name, facts.dtype, facts.layout & ~OFF_BOUNDARY, options) for facts, *_, options in plans
+        }
+        assert len(settled) <= 3, kind  # one for each of the three calls
 
 
 def test_so_are_devices_loans_trees_and_decorated_functions(plans):
@@ -98,6 +103,16 @@ def test_the_cache_is_bounded(monkeypatch):
         bridge.to_numpy(values(1).view(kind), copy=True), bridge.to_numpy([], dtype=f"U{n}")
     gc.collect()
     assert len(_cache.requests) < 200 and kinds[0]() is None
+
+
+def test_an_emptied_cache_has_all_its_room(monkeypatch, plans):
+    monkeypatch.setattr(_cache, "MAX_ENTRIES", 50)
+    for _ in range(50):
+        forget()
+        plans.clear()
+        for n in range(2, 5):
+            bridge.to_numpy(values(n), copy=True)
+        assert len(plans) == 1
 
 
 @pytest.mark.parametrize("to", BACKENDS)

@@ -44,6 +44,8 @@ _entries = itertools.count(1)
 
 
 def forget() -> None:
+    global _entries
+    _entries = itertools.count(1)
     requests.clear()
     if accelerator is not None:
         accelerator.forget()
@@ -55,7 +57,7 @@ atexit.register(forget)
 
 
 def _keep(table: dict[Any, Any], key: Any, value: Any) -> Any:
-    if next(_entries) % MAX_ENTRIES == 0:
+    if next(_entries) >= MAX_ENTRIES:
         forget()
     try:
         return table.setdefault(key, value)
