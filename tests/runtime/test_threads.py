@@ -16,8 +16,10 @@ ROUNDS = 1000 if getattr(sys, "_is_gil_enabled", lambda: True)() else 30_000
 def together(work, meddle=None, threads=4):
     '''Run work(n) on each thread, and meddle() over and over on another.'''
     sys.setswitchinterval(1e-5)
-    start, done = threading.Barrier(threads), threading.Event()
+    # The meddler waits too: if it ended early, the pool might count on an idle worker and start too few.
+    start, done = threading.Barrier(threads + 1), threading.Event()
     def keep_meddling():
+        start.wait()
         while meddle and not done.is_set():
             meddle()
     with ThreadPoolExecutor(threads + 1) as pool:
