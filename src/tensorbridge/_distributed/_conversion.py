@@ -284,7 +284,7 @@ class Assembling:
 def _slice_in_jax(x: Any, index: tuple[slice, ...]) -> Any:
     """On the host this is a copy like ours, so finishing it is no wait for the program's work."""
     jax = _registry.get("jax")
-    is_at_hand, piece = jax._on_host(x) and jax.is_ready(x), x[index]
+    is_at_hand, piece = jax._on_host(x) and jax.is_ready(x), jax._shard_hooks().cut(x, index)
     if is_at_hand:
         jax.wait(piece)
     return piece

@@ -328,6 +328,19 @@ def test_gather_whatever_the_order_of_keys():
             assert np.array_equal(x, expected) and x.flags.writeable and not bridge.shares_memory(x, tree[name])
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_under_another_mesh(kind):
+    mesh, backwards = (Mesh(devices, ("x",), axis_types=(kind,)) for devices in (LIKE_TORCH, LIKE_TORCH[::-1]))
+    sharding = NamedSharding(mesh, P("x"))
+    x, expected = in_jax(sharding), my_part(sharding).astype("int8")
+    with jax.set_mesh(backwards):
+        part = alone(bridge.to_jax, x, part="local", dtype="int8")
+        again = alone(bridge.to_jax, part, device=sharding, part="local", dtype="float32")
+        whole = bridge.gather(again)
+    assert np.array_equal(part, expected) and part.dtype == expected.dtype
+    assert again.sharding == sharding and np.array_equal(whole, VALUES)
+
+
 def test_root_counts_as_the_arrays_framework_does():
     for x, keeps in ((in_torch(LINE, [Shard(0)]), RANK == 0), (in_jax(BY_ROWS), jax.process_index() == 0)):
         result = bridge.gather([x], "torch", root=0)

@@ -49,6 +49,7 @@ from ._placement import (
     neutral,
     numbered,
     placement,
+    without_mesh,
     x64,
 )
 
@@ -210,7 +211,7 @@ class JaxBackend(Backend):
             if dtype.kind != "V":
                 raise UnsupportedDtypeError(f"cannot cast {x.dtype} to {dtype}. Give dtype= by kind, which skips keys.")
             return put_copy(x, None if as_destination(device).covers(placement(x.sharding)) else jax_device(device))
-        with jax.ensure_compile_time_eval():  # under a trace, a concrete array would become a tracer
+        with without_mesh(), jax.ensure_compile_time_eval():  # under a trace, a concrete array would become a tracer
             # device_put copies without compiling, but cannot be trusted with a layout.
             is_plain = x.dtype == dtype and strides_of(x) == _layout.dense_strides(x.shape, dtype.itemsize)
             if not is_plain:

@@ -15,7 +15,15 @@ from ..._core import _dlpack, _layout, _memory
 from ..._core._devices import CPU, Device
 from ..._core._dtypes import DType, NDArray
 from ..._core._imports import importing, load
-from ._placement import UNCOMMITTED, devices_of, is_committed, jax_device, placement, single_device_sharding
+from ._placement import (
+    UNCOMMITTED,
+    devices_of,
+    is_committed,
+    jax_device,
+    placement,
+    single_device_sharding,
+    without_mesh,
+)
 
 
 def _put_publicly(view: NDArray, device: Any, committed: bool) -> Any:
@@ -147,7 +155,7 @@ def adopts_permuted() -> bool:
 def scrambles_permuted() -> bool:
     """Whether device_put keeps such an array's layout in name only, as it does up to JAX 0.10 at least."""
     sample = _sample()
-    with jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+    with without_mesh(), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
         return not np.array_equal(put_copy(adopt_permuted(sample.T, CPU), None) + np.int32(0), sample.T)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..._core._devices import HOST_MEMORIES, Device
 from ..._core._imports import importing, load
@@ -43,6 +44,14 @@ def settings_of_this_thread() -> contextlib.AbstractContextManager[None]:
             yield
 
     return settings()
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    """A block clear of `jax.set_mesh`, under which operations refuse arrays that are on other devices."""
+    if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
+        with contextlib.suppress(ValueError):  # a trace cannot leave its mesh
+            return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
+    return contextlib.nullcontext()
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..._core._devices import Device
 from ..._core._errors import InvalidArgumentError, UnsupportedArrayError
-from ._placement import as_destination, fitted, is_sharding, placement, single_device_sharding
+from ._placement import as_destination, fitted, is_sharding, placement, single_device_sharding, without_mesh
 
 RESHARD = "jax.jit(lambda x: x, out_shardings=sharding)(x)"
 _Box = tuple[tuple[int, int], ...]
@@ -132,6 +132,17 @@ def assemble(layout: Device, shape: tuple[int, ...], pieces: Sequence[Any]) -> A
     return jax.make_array_from_single_device_arrays(shape, layout.detail, list(pieces))
 
 
+def cut(x: Any, index: tuple[slice, ...]) -> Any:
+    """`x[index]`, for an array of this process. On explicit axes, JAX would ask how to shard the result."""
+    sharding = x.sharding
+    if isinstance(sharding, NamedSharding):
+        automatic = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        sharding = NamedSharding(automatic, sharding.spec, memory_kind=sharding.memory_kind)
+        x = jax.make_array_from_single_device_arrays(x.shape, sharding, [shard.data for shard in x.addressable_shards])
+    with without_mesh():
+        return x[index]
+
+
 def _same(x: Any) -> Any:
     return x
 
@@ -140,10 +151,11 @@ def replicate(x: Any) -> Any:
     sharding = x.sharding
     if not sharding.addressable_devices:
         raise UnsupportedArrayError("this process has no device in the sharding. Gather only on those that have one.")
-    if _is_pending(sharding):
-        x = jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
-    elif not sharding.is_fully_replicated:
-        x = jax.jit(_same, out_shardings=NamedSharding(_mesh_of(sharding), PartitionSpec()))(x)
+    with without_mesh():
+        if _is_pending(sharding):
+            x = jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
+        elif not sharding.is_fully_replicated:
+            x = jax.jit(_same, out_shardings=NamedSharding(_mesh_of(sharding), PartitionSpec()))(x)
     return x.block_until_ready().addressable_data(0)
 
 
