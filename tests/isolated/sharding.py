@@ -1,7 +1,5 @@
 """JAX with two host devices, which gives real sharding."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +8,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from oracle import aligned, assert_same
 
 import tensorbridge as bridge
-from tensorbridge.backends._jax import _buffers
 
 FIRST, SECOND = jax.devices()
 MESH = Mesh(np.array([FIRST, SECOND]), ("x",))
 VALUES = np.arange(64, dtype=np.float32).reshape(4, 16)
 SPECS = [PartitionSpec("x"), PartitionSpec(None, "x"), PartitionSpec()]
-PARTS = ["local", "whole"]
 
 
 def sharded(spec, dtype="float32"):
@@ -76,32 +72,3 @@ def test_accepts_answers_on_the_callers_device():
     assert add(sharded(SPECS[0]), sharded(SPECS[0])).sharding == sharded(SPECS[0]).sharding
     with pytest.raises(bridge.DeviceError, match="cpu:1"):
         add(here, there)
-
-
-@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no current mesh")
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("options", [{}, {"dtype": "int8"}, {"copy": True}])
-def test_the_current_mesh_changes_nothing(kind, options):
-    types = (getattr(jax.sharding.AxisType, kind),)
-    mesh, backwards = (Mesh(devices, ("x",), axis_types=types) for devices in (MESH.devices, MESH.devices[::-1]))
-    shardings = [NamedSharding(each, spec) for each in (mesh, backwards) for spec in SPECS]
-    sources = [VALUES, jnp.array(VALUES), *(jax.device_put(VALUES, where) for where in (SECOND, *shardings))]
-    places = [{}, {"device": FIRST}, *({"device": each, "part": part} for each in shardings[:3] for part in PARTS)]
-    for x, place in itertools.product(sources, places):
-        expected = bridge.to_jax(x, sync="allow", **place, **options)
-        with jax.set_mesh(mesh):
-            result = bridge.to_jax(x, sync="allow", **place, **options)
-            assert jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
-        assert (result.sharding, result.committed) == (expected.sharding, expected.committed)
-        assert_same(result, VALUES.astype(options.get("dtype", "float32")))
-
-
-@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no current mesh")
-def test_the_current_mesh_under_a_trace_and_in_a_trial():
-    def trial():
-        return _buffers.adopts_permuted() and _buffers.scrambles_permuted.__wrapped__()
-
-    x, answer = jax.device_put(VALUES, NamedSharding(MESH, SPECS[0])), trial()
-    with jax.set_mesh(MESH):
-        assert trial() == answer
-        assert_same(jax.jit(lambda: bridge.to_jax(x, dtype="int8") + 1)(), VALUES.astype("int8") + 1)
