@@ -289,3 +289,51 @@ def test_prefetch_on_the_host_does_not_start_cuda_and_so_leaves_forks_usable():
             os._exit(int(bridge.to_cupy(np.ones(2)).get().sum()))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
     """)
+
+
+@gpu.needs_standin
+def test_a_thread_of_xla_never_enters_the_interpreter():
+    require("torch", "jax")
+    run_python(
+        """
+        import threading, weakref, gpu, numpy as np, tensorbridge as bridge
+        from tensorbridge._cuda import _leases
+        threads, take_back = set(), _leases._releaser.take_back
+        _leases._releaser.take_back = lambda hold: (threads.add(threading.current_thread().name), take_back(hold))
+        step = gpu.jax_step()
+        step(bridge.to_jax(gpu.upload("torch", np.ones(64, np.float32)))).block_until_ready()
+        for copy in [False, True] * 3:
+            x = gpu.upload("torch", np.full(64, 7, np.float32))
+            storage = weakref.ref(x.untyped_storage())
+            with gpu.Slow("torch"):
+                y = step(bridge.to_jax(x, copy=copy))
+                del x
+            gpu.assert_all(np.asarray(y), 7)
+            assert gpu.eventually(lambda: storage() is None and not _leases._holds)
+        assert threads and threads <= {"MainThread", "tensorbridge-leases"}, threads
+        """,
+        PYTHONPATH=gpu.FOLDER,
+    )
+
+
+@gpu.needs_standin
+def test_exit_while_jax_finishes_with_borrowed_memory():
+    require("torch", "jax")
+    run_python(
+        """
+        import atexit, ctypes, sys
+
+        @atexit.register  # first, so it runs last
+        def finish_the_work_and_keep_the_gil():
+            ctypes.PyDLL(gpu.driver._name).standin_resume()
+            ctypes.PyDLL(None).usleep(300_000)
+
+        sys.setswitchinterval(5)
+        import gpu, numpy as np, tensorbridge as bridge
+        step, x = gpu.jax_step(), gpu.upload("torch", np.ones(64, np.float32))
+        step(bridge.to_jax(x)).block_until_ready()
+        gpu.Slow("torch").__enter__()
+        y = step(bridge.to_jax(x, copy=False))
+        """,
+        PYTHONPATH=gpu.FOLDER,
+    )

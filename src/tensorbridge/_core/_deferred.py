@@ -32,12 +32,16 @@ def _reap(count: int) -> None:
                 action()
 
 
-def _reap_all(phase: str, details: dict[str, int]) -> None:
+def reap_all() -> None:
+    _reap(len(_waiting))
+
+
+def _on_collection(phase: str, details: dict[str, int]) -> None:
     if phase == "start" and details["generation"] == 2:
-        _reap(len(_waiting))
+        reap_all()
 
 
-gc.callbacks.append(_reap_all)
+gc.callbacks.append(_on_collection)
 
 
 def when_marked(word: ctypes.c_int64, before: int, action: Callable[[], object] | None = None) -> None:
@@ -47,7 +51,7 @@ def when_marked(word: ctypes.c_int64, before: int, action: Callable[[], object] 
 
 
 def defer_deleter(managed: Any) -> None:
-    """Old NumPy's DLPack deleter assumes the GIL. Have the consumer only mark the tensor, in its data pointer."""
+    """NumPy's DLPack deleter needs the GIL. Have the consumer only mark the tensor, in its data pointer."""
     address, kind = ctypes.addressof(managed), type(managed.deleter)
     original = kind(ctypes.cast(managed.deleter, ctypes.c_void_p).value)
     managed.deleter = ctypes.cast(mark, kind)

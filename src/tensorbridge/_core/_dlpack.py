@@ -149,8 +149,11 @@ def consume(capsule: object) -> NDArray:
     return _memory.view_at(tensor.address, shape, strides, dtype, owner, writable=not is_read_only(managed))
 
 
-def from_view(view: NDArray) -> object:
-    """A legacy capsule of any numeric view, read-only or not, whose deleter is safe on any thread."""
+def from_view(view: NDArray, defers: bool = False) -> object:
+    """A legacy capsule of any numeric view, read-only or not, whose deleter is safe on any thread.
+
+    Without the accelerator, the deleter takes the GIL, unless it `defers` to `_deferred.reap_all`.
+    """
     code = type_code(view.dtype)[0]
     capsule = None if accelerator is None else accelerator.to_capsule(view, code)
     if capsule is not None:
@@ -159,7 +162,7 @@ def from_view(view: NDArray) -> object:
     capsule = (view if code in _NUMPY_CODES else _memory.as_bits(view)).__dlpack__()
     if code not in _NUMPY_CODES:
         managed_tensor(capsule).tensor.code = code
-    if _NUMPY_DELETER_NEEDS_GIL:
+    if defers or _NUMPY_DELETER_NEEDS_GIL:
         load("._deferred", __package__).defer_deleter(managed_tensor(capsule))
     return capsule
 

@@ -13,13 +13,14 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from .._core import _dlpack, _memory
 from .._core._devices import Device
+from .._core._imports import load
 from .._core._protocol import Backend
 from .._native import accelerator
 from . import _driver
@@ -76,9 +77,10 @@ class _Releaser:
     def reset(self) -> None:
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
-        self.is_running = False
+        self.is_running = self._is_stopping = False
+        self._poll: Callable[[], None] | None = None
         # Both of these are safe in a __del__, where a lock is not.
-        self._returned: queue.SimpleQueue[Hold | None] = queue.SimpleQueue()
+        self._returned: queue.SimpleQueue[Hold | None] = queue.SimpleQueue()  # None only wakes the thread
         self._latest_copies: collections.deque[Hold] = collections.deque()
 
     def start(self) -> None:
@@ -91,9 +93,14 @@ class _Releaser:
 
     def _stop(self) -> None:
         if self.is_running and self._thread is not None:
-            self.is_running = False
+            self.is_running, self._is_stopping = False, True
             self._returned.put(None)
             self._thread.join()
+
+    def poll(self, drop_leases: Callable[[], None]) -> None:
+        """Have the thread call this now and then, for as long as anything is held."""
+        self._poll = drop_leases
+        self._returned.put(None)
 
     def take_back(self, hold: Hold) -> None:
         """Called on whichever thread drops a lease. It never waits."""
@@ -127,10 +134,13 @@ class _Releaser:
 
     def _work(self) -> None:
         waiting: list[Hold | None] = []
-        while None not in waiting:
+        while not self._is_stopping:
+            if self._poll is not None:
+                self._poll()
             waiting = [*self._release(filter(None, waiting))]
+            looks_again = waiting or (self._poll and _holds)
             with contextlib.suppress(queue.Empty):
-                waiting.append(self._returned.get(timeout=_RETRY_SECONDS if waiting else None))
+                waiting.append(self._returned.get(timeout=_RETRY_SECONDS if looks_again else None))
             waiting += [self._returned.get() for _ in range(self._returned.qsize())]
 
     def _release(self, holds: Iterable[Hold]) -> list[Hold]:
@@ -202,9 +212,13 @@ def leased(capsule: object, consumer: Backend, device: Device, home: Backend | N
     tensor = _dlpack.managed_tensor(capsule).tensor
     if not tensor.data:
         return capsule
-    # NumPy only lends its deleter, which is safe on any thread. Nothing reads through the view.
-    outer = _dlpack.from_view(_memory.view_at(tensor.data, (1,), None, _BYTE, lease))
+    # A consumer that names no stream drops arrays on its own threads, where taking the GIL at exit aborts the process.
+    defers = x is None and not consumer.capabilities().names_stream
+    # NumPy only lends its deleter. Nothing reads through the view.
+    outer = _dlpack.from_view(_memory.view_at(tensor.data, (1,), None, _BYTE, lease), defers)
     _dlpack.managed_tensor(outer).tensor = tensor
+    if defers:
+        _releaser.poll(load(".._core._deferred", __package__).reap_all)
     return outer
 
 
